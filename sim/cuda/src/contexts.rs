@@ -103,7 +103,8 @@ impl Builder<'_> {
         Ok(())
     }
 
-    /// One object for each letter: `v` a page of video memory, `s` system memory, `p` pinned memory.
+    /// One object for each letter: `v` a page of video memory, `s` system memory, `p` pinned
+    /// memory.
     fn memory(&mut self, letters: &str) -> Result {
         let (rm, device) = (self.cuda.rm, self.context.device);
         for letter in letters.chars() {

@@ -38,7 +38,8 @@ impl Location {
     }
 }
 
-/// The indices that `CUDA_VISIBLE_DEVICES` picks. The list ends at the first entry that names no GPU.
+/// The indices that `CUDA_VISIBLE_DEVICES` picks. The list ends at the first entry that names no
+/// GPU.
 pub fn visible(choice: Option<&str>, uuids: &[[u8; 16]]) -> Result<Vec<usize>> {
     let Some(choice) = choice else { return Ok((0..uuids.len()).collect()) };
     let find = |entry: &str| {
@@ -126,7 +127,8 @@ impl Cuda {
             39 => 2048, // threads in a multiprocessor
             75 => 9,    // major compute capability
             // Mapped host memory, concurrent kernels, unified addresses, managed memory and
-            // concurrent access to it, pinning, VMM, its descriptors, pools, deferred arrays, multicast.
+            // concurrent access to it, pinning, VMM, its descriptors, pools, deferred arrays,
+            // multicast.
             19 | 31 | 41 | 83 | 89 | 99 | 102 | 103 | 115 | 121 | 132 => 1,
             0 | 160.. => return Err(Error::InvalidValue),
             _ => 0,

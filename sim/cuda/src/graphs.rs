@@ -1,4 +1,5 @@
-//! Graphs. An allocation node gets its address when it is added, and its memory at upload or launch.
+//! Graphs. An allocation node gets its address when it is added, and its memory at upload or
+//! launch.
 //!
 //! Nodes run in the order in which they were added, which honours every dependency.
 
@@ -295,8 +296,8 @@ impl Cuda {
         self.pools.buffer_at(address).is_some()
     }
 
-    /// Grows the graph pools to what a launch will need, by going through its allocations and frees.
-    /// A failure leaves them as they were.
+    /// Grows the graph pools to what a launch will need, by going through its allocations and
+    /// frees. A failure leaves them as they were.
     fn rehearse(&mut self, work: &[Work]) -> Result {
         let mut before = Vec::new();
         for device in &self.devices {
@@ -335,7 +336,8 @@ impl Cuda {
         work.into_iter().try_for_each(|work| self.perform(work))
     }
 
-    /// `CUgraphMem_attribute`. Memory counts as used by graphs for as long as it is reserved for them.
+    /// `CUgraphMem_attribute`. Memory counts as used by graphs for as long as it is reserved for
+    /// them.
     pub fn graph_memory(&mut self, device: u32, attribute: u32) -> Result<u64> {
         let pool = self.device(device)?.graph_pool;
         let pool = self.pools.any(pool)?;

@@ -148,7 +148,8 @@ fn answer_both<A: Copy, B: Copy>(
     Ok(())
 }
 
-/// As [`answer`], for a call that takes the lock itself so as not to hold it while the driver works.
+/// As [`answer`], for a call that takes the lock itself so as not to hold it while the driver
+/// works.
 fn answer_unlocked<T: Copy>(out: &Out<T>, call: impl FnOnce() -> Result<T>) -> Result {
     with(|_| Error::InvalidValue.unless(!out.is_null()))?;
     out.put(call()?).ok_or(Error::InvalidValue)

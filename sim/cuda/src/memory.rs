@@ -64,7 +64,8 @@ impl Region {
     }
 }
 
-/// Allocates a buffer in the current context. Other threads go on while the driver finds a large one.
+/// Allocates a buffer in the current context. Other threads go on while the driver finds a large
+/// one.
 pub fn allocate(bytes: u64, width: Width) -> Result<u64> {
     if bytes <= SMALL {
         return with(|cuda| cuda.allocate(bytes, width));

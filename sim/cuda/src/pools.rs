@@ -1,8 +1,8 @@
 //! Stream-ordered allocation.
 //!
-//! A pool has addresses of its own, and puts 32 MiB granules of memory behind those in use. A granule
-//! that falls idle stays until a trim, and is moved to wherever it is needed next. Graphs take their
-//! memory from a hidden pool of each device.
+//! A pool has addresses of its own, and puts 32 MiB granules of memory behind those in use. A
+//! granule that falls idle stays until a trim, and is moved to wherever it is needed next. Graphs
+//! take their memory from a hidden pool of each device.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 

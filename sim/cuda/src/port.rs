@@ -1,4 +1,5 @@
-//! Opens the driver's nodes and sends ioctls: as system calls, or over the socket if there are no nodes.
+//! Opens the driver's nodes and sends ioctls: as system calls, or over the socket if there are no
+//! nodes.
 
 use std::{
     fs::File,

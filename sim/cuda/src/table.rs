@@ -126,7 +126,8 @@ entry_points! {
     cuMemAlloc_v2 3020 (out: Out<u64>, bytes: u64) =>
         answer_unlocked(&out, || memory::allocate(bytes, Width::Wide));
     cuMemAllocPitch 2000 (out: Out<u32>, pitch: Out<u32>, row: u32, rows: u32, element: u32) =>
-        pitched(&out, &pitch, || memory::allocate_pitched(row.into(), rows.into(), element, Width::Narrow).map(narrow));
+        pitched(&out, &pitch, ||
+            memory::allocate_pitched(row.into(), rows.into(), element, Width::Narrow).map(narrow));
     cuMemAllocPitch_v2 3020 (out: Out<u64>, pitch: Out<u64>, row: u64, rows: u64, element: u32) =>
         pitched(&out, &pitch, || memory::allocate_pitched(row, rows, element, Width::Wide));
     cuMemAllocManaged 6000 (out: Out<u64>, bytes: u64, flags: u32) =>
@@ -134,7 +135,8 @@ entry_points! {
     cuMemFree 2000 (address: u32) => with(|c| c.free(address.into()));
     cuMemFree_v2 3020 (address: u64) => with(|c| c.free(address));
     cuMemGetAddressRange 2000 (start: Out<u32>, bytes: Out<u32>, address: u32) =>
-        answer_both((&start, &bytes), |c| c.buffer_at(address.into()).map(narrow).ok_or(Error::NotFound));
+        answer_both((&start, &bytes), |c|
+            c.buffer_at(address.into()).map(narrow).ok_or(Error::NotFound));
     cuMemGetAddressRange_v2 3020 (start: Out<u64>, bytes: Out<u64>, address: u64) =>
         answer_both((&start, &bytes), |c| c.buffer_at(address).ok_or(Error::NotFound));
     cuPointerGetAttribute 4000 (out: Out<u8>, attribute: u32, address: u64) =>
@@ -340,7 +342,8 @@ entry_points! {
     cuDeviceCanAccessPeer 4000 (out: Out<u32>, device: u32, peer: u32) =>
         answer(&out, |c| Ok((c.ordinal(device)? != c.ordinal(peer)?).into()));
     cuCtxEnablePeerAccess 4000 (owner: u64, flags: u32) =>
-        with(|c| Error::InvalidValue.unless(flags == 0).and_then(|()| c.set_peer_access(owner, true)));
+        with(|c|
+            Error::InvalidValue.unless(flags == 0).and_then(|()| c.set_peer_access(owner, true)));
     cuCtxDisablePeerAccess 4000 (owner: u64) => with(|c| c.set_peer_access(owner, false));
     cuIpcGetMemHandle 4010 (out: Out<IpcHandle>, address: u64) =>
         answer(&out, |c| c.ipc_handle(address));

@@ -1,5 +1,6 @@
 //! Virtual memory management and multicast: memory and addresses that are had apart, and shared by
-//! descriptor. An allocation's RM object is freed when its last handle and its last mapping are gone.
+//! descriptor. An allocation's RM object is freed when its last handle and its last mapping are
+//! gone.
 
 use std::{
     collections::{BTreeMap, HashMap},

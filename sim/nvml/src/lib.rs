@@ -30,7 +30,8 @@ exports! {
     nvmlInit | nvmlInit_v2 () => queries::init();
     nvmlInitWithFlags (_flags: u32) => queries::init();
     nvmlShutdown () => queries::shutdown();
-    nvmlSystemGetDriverVersion (out: Out<u8>, length: u32) => put_text(&out, length, &snapshot()?.version);
+    nvmlSystemGetDriverVersion (out: Out<u8>, length: u32) =>
+        put_text(&out, length, &snapshot()?.version);
     nvmlSystemGetNVMLVersion (out: Out<u8>, length: u32) =>
         put_text(&out, length, &format!("13.{}", snapshot()?.version));
     nvmlSystemGetCudaDriverVersion | nvmlSystemGetCudaDriverVersion_v2 (out: Out<u32>) =>
@@ -39,25 +40,34 @@ exports! {
     nvmlDeviceGetCount | nvmlDeviceGetCount_v2 (out: Out<u32>) => put(&out, queries::count()?);
     nvmlDeviceGetHandleByIndex | nvmlDeviceGetHandleByIndex_v2 (index: u32, out: Out<u64>) =>
         put(&out, queries::by_index(index)?);
-    nvmlDeviceGetHandleByUUID (uuid: In<c_char>, out: Out<u64>) => put(&out, queries::by_uuid(&uuid)?);
-    nvmlDeviceGetIndex | nvmlDeviceGetMinorNumber (device: u64, out: Out<u32>) => put(&out, gpu(device)?.0);
-    nvmlDeviceGetUUID (device: u64, out: Out<u8>, length: u32) => put_text(&out, length, &gpu(device)?.1.uuid);
+    nvmlDeviceGetHandleByUUID (uuid: In<c_char>, out: Out<u64>) =>
+        put(&out, queries::by_uuid(&uuid)?);
+    nvmlDeviceGetIndex | nvmlDeviceGetMinorNumber (device: u64, out: Out<u32>) =>
+        put(&out, gpu(device)?.0);
+    nvmlDeviceGetUUID (device: u64, out: Out<u8>, length: u32) =>
+        put_text(&out, length, &gpu(device)?.1.uuid);
     nvmlDeviceGetName (device: u64, out: Out<u8>, length: u32) =>
         gpu(device).and_then(|_| put_text(&out, length, GPU_NAME));
-    nvmlDeviceGetPciInfo_v3 (device: u64, out: Out<[u8; 68]>) => put(&out, queries::pci_info(device)?);
+    nvmlDeviceGetPciInfo_v3 (device: u64, out: Out<[u8; 68]>) =>
+        put(&out, queries::pci_info(device)?);
     nvmlDeviceGetMigMode (device: u64, _current: Out<u32>, _pending: Out<u32>) =>
         gpu(device).and(Err(Error::NotSupported));
-    nvmlDeviceIsMigDeviceHandle (device: u64, out: Out<u32>) => gpu(device).and_then(|_| put(&out, 0));
+    nvmlDeviceIsMigDeviceHandle (device: u64, out: Out<u32>) =>
+        gpu(device).and_then(|_| put(&out, 0));
 
     nvmlDeviceGetMemoryInfo (device: u64, out: Out<Memory>) => put(&out, queries::memory(device)?);
-    nvmlDeviceGetMemoryInfo_v2 (device: u64, out: Out<MemoryV2>) => queries::memory_v2(device, &out);
-    nvmlDeviceSetMemoryLimits_v1 (device: u64, limits: In<SetLimits>) => queries::set_limits(device, &limits);
-    nvmlDeviceGetMemoryLimits_v1 (device: u64, limits: Out<GetLimits>) => queries::get_limits(device, &limits);
+    nvmlDeviceGetMemoryInfo_v2 (device: u64, out: Out<MemoryV2>) =>
+        queries::memory_v2(device, &out);
+    nvmlDeviceSetMemoryLimits_v1 (device: u64, limits: In<SetLimits>) =>
+        queries::set_limits(device, &limits);
+    nvmlDeviceGetMemoryLimits_v1 (device: u64, limits: Out<GetLimits>) =>
+        queries::get_limits(device, &limits);
 
     nvmlDeviceGetComputeRunningProcesses (device: u64, count: Out<u32>, out: Out<ProcessV1>) =>
         queries::list(&gpu(device)?.1.processes, &count, &out);
     nvmlDeviceGetComputeRunningProcesses_v2 | nvmlDeviceGetComputeRunningProcesses_v3
-        (device: u64, count: Out<u32>, out: Out<Process>) => queries::list(&gpu(device)?.1.processes, &count, &out);
+        (device: u64, count: Out<u32>, out: Out<Process>) =>
+        queries::list(&gpu(device)?.1.processes, &count, &out);
     // Every holder of memory is on the compute list.
     nvmlDeviceGetGraphicsRunningProcesses
         | nvmlDeviceGetGraphicsRunningProcesses_v2
@@ -69,7 +79,8 @@ exports! {
     // No kernel ever runs, so there is never a sample.
     nvmlDeviceGetProcessUtilization (device: u64, _out: Out<u8>, count: Out<u32>, _since: u64) =>
         gpu(device).and_then(|_| put(&count, 0)).and(Err(Error::NotFound));
-    nvmlDeviceGetUtilizationRates (device: u64, out: Out<[u32; 2]>) => gpu(device).and_then(|_| put(&out, [0, 0]));
+    nvmlDeviceGetUtilizationRates (device: u64, out: Out<[u32; 2]>) =>
+        gpu(device).and_then(|_| put(&out, [0, 0]));
 }
 
 #[unsafe(no_mangle)]

@@ -185,7 +185,8 @@ fn cgroup_id(limits: &SetLimits) -> Result<u64> {
         return Err(Error::InvalidArgument);
     }
     let (mut system, mut folder) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: NVML's contract makes the field a C string. Each buffer is read only once it is filled.
+    // SAFETY: NVML's contract makes the field a C string. Each buffer is read only once it is
+    // filled.
     unsafe {
         let path = CStr::from_ptr(limits.cgroup).as_ptr();
         if libc::statfs(path, system.as_mut_ptr()) != 0

@@ -57,7 +57,8 @@ impl Signals {
         command.spawn()
     }
 
-    /// Forwards signals until the child ends. Gives its status, or 128 plus the signal that killed it.
+    /// Forwards signals until the child ends. Gives its status, or 128 plus the signal that killed
+    /// it.
     pub fn wait(&self, mut child: Child) -> io::Result<i32> {
         loop {
             if let Some(status) = child.try_wait()? {
@@ -68,7 +69,8 @@ impl Signals {
             // been reaped, so its pid is still its own.
             unsafe {
                 let signal = libc::sigwaitinfo(&raw const self.blocked, info.as_mut_ptr());
-                // The terminal signals the whole job, except that a hangup goes to the leader alone.
+                // The terminal signals the whole job, except that a hangup goes to the leader
+                // alone.
                 let from_process = info.assume_init().si_code <= 0;
                 let hangup = signal == libc::SIGHUP && libc::getsid(0) == libc::getpid();
                 if signal > 0 && signal != libc::SIGCHLD && (from_process || hangup) {

@@ -20,7 +20,8 @@ const LONGEST_PARENT: usize = 56;
 pub struct Folder(TempDir);
 
 impl Folder {
-    /// With a private `/dev` the folder goes there, where not even a killed simulator leaves it behind.
+    /// With a private `/dev` the folder goes there, where not even a killed simulator leaves it
+    /// behind.
     pub fn create(private_dev: bool, has_limits: bool) -> Result<Self> {
         let parent = match env::temp_dir() {
             _ if private_dev => "/dev".into(),

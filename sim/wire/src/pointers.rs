@@ -1,7 +1,8 @@
 //! The pointers that C callers pass to the two libraries.
 //!
-//! These types have no constructor. A value exists only as an argument of an exported function, whose
-//! C contract says that it is null or valid for the call; that is what makes their methods safe.
+//! These types have no constructor. A value exists only as an argument of an exported function,
+//! whose C contract says that it is null or valid for the call; that is what makes their methods
+//! safe.
 
 use std::ffi::{CStr, c_char};
 

@@ -7,6 +7,8 @@
 
 mod allocate;
 mod controls;
+#[cfg(test)]
+mod tests;
 mod unified;
 
 use std::{

@@ -75,7 +75,8 @@ impl Channel {
         drop((&self.device).write(&message));
     }
 
-    /// Answers CUSE's greeting, upon which the kernel makes the device. Major 0 asks for a free one.
+    /// Answers CUSE's greeting, upon which the kernel makes the device. Major 0 asks for a free
+    /// one.
     pub fn create_device(&self, major: u32, minor: u32) -> io::Result<()> {
         let mut buffer = vec![0; 2 * MAX_WRITE_BYTES as usize];
         let request = self.read(&mut buffer)?;

@@ -115,8 +115,8 @@ impl Server {
         self.files.lock().expect("no one panics with the files locked")
     }
 
-    /// Releases the files whose last descriptor has been closed. The driver can only be seen through
-    /// requests, so it is enough to do this before each.
+    /// Releases the files whose last descriptor has been closed. The driver can only be seen
+    /// through requests, so it is enough to do this before each.
     fn reap(&self) {
         let mut files = self.files();
         while let Some(file) = self.hangups.next() {

@@ -1,4 +1,5 @@
-//! Open files. A file owns the clients made through it, and what was exported to it or mapped in it.
+//! Open files. A file owns the clients made through it, and what was exported to it or mapped in
+//! it.
 
 use std::collections::BTreeMap;
 
