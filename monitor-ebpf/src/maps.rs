@@ -1,0 +1,109 @@
+//! The maps, and the few operations on them that need `unsafe`.
+
+use core::intrinsics::{AtomicOrdering, atomic_xadd, atomic_xchg};
+
+use aya_ebpf::bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST, BPF_RB_AVAIL_DATA};
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::{Array, HashMap, RingBuf};
+use memwarden_protocol::kernel::{
+    Bound, Config, Event, Memory, Object, ObjectKey, Payers, Scope, SelfTest, Usage, counter,
+};
+
+const RING_BYTES: u32 = 256 << 10;
+
+#[map]
+pub static CONFIG: Array<Config> = Array::with_max_entries(1, 0);
+
+#[map]
+pub static COUNTERS: Array<u64> = Array::with_max_entries(counter::COUNT, 0);
+
+#[map]
+pub static EVENTS: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);
+
+/// The cgroup ids that are tenants.
+#[map]
+pub static TENANTS: HashMap<u64, u64> = HashMap::with_max_entries(4096, BPF_F_NO_PREALLOC);
+
+#[map]
+pub static BOUNDS: HashMap<Scope, Bound> = HashMap::with_max_entries(65536, BPF_F_NO_PREALLOC);
+
+#[map]
+pub static USAGE: HashMap<Scope, Usage> = HashMap::with_max_entries(65536, BPF_F_NO_PREALLOC);
+
+#[map]
+pub static PAYERS: HashMap<u32, Payers> = HashMap::with_max_entries(16384, BPF_F_NO_PREALLOC);
+
+#[map]
+pub static OBJECTS: HashMap<ObjectKey, Object> =
+    HashMap::with_max_entries(262_144, BPF_F_NO_PREALLOC);
+
+#[map]
+pub static MEMORY: HashMap<u64, Memory> = HashMap::with_max_entries(131_072, BPF_F_NO_PREALLOC);
+
+/// What a refusing gate has reserved, by the thread whose call is in flight.
+#[map]
+pub static RESERVED: HashMap<u64, Memory> = HashMap::with_max_entries(8192, BPF_F_NO_PREALLOC);
+
+/// Never pinned, so that only this very copy of the program can pass the monitor's self-test.
+#[map]
+pub static SELF_TEST: Array<SelfTest> = Array::with_max_entries(1, 0);
+
+/// The self-test, if `handle` is the one that it frees.
+#[inline(always)]
+pub fn self_test(handle: u32) -> Option<&'static mut SelfTest> {
+    // SAFETY: an array's entries live as long as the map.
+    let test = unsafe { &mut *SELF_TEST.get_ptr_mut(0)? };
+    (handle != 0 && test.handle == handle).then_some(test)
+}
+
+/// An entry, in place. Fields that other CPUs change go through [`add`] and [`swap`].
+#[inline(always)]
+pub fn entry<K, V>(map: &HashMap<K, V>, key: &K) -> Option<&'static mut V> {
+    // SAFETY: the kernel keeps an entry's memory mapped, and of this type, while a program runs.
+    map.get_ptr_mut(key).map(|value| unsafe { &mut *value })
+}
+
+/// Adds an entry unless there is one, and returns it. A full map is counted.
+#[inline(always)]
+pub fn entry_or<K, V>(map: &HashMap<K, V>, key: &K, value: &V) -> Option<&'static mut V> {
+    // Losing a race to another CPU is fine, and the lookup tells that from a full map.
+    let _ = map.insert(key, value, BPF_NOEXIST.into());
+    let found = entry(map, key);
+    if found.is_none() {
+        bump(counter::MAP_FULL);
+    }
+    found
+}
+
+/// Adds atomically, wrapping, and returns the value before.
+#[inline(always)]
+pub fn add(target: &mut u64, amount: u64) -> u64 {
+    // SAFETY: a reference is valid and aligned.
+    unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::SeqCst }>(target, amount) }
+}
+
+#[inline(always)]
+pub fn swap(target: &mut u64, value: u64) -> u64 {
+    // SAFETY: a reference is valid and aligned.
+    unsafe { atomic_xchg::<u64, { AtomicOrdering::SeqCst }>(target, value) }
+}
+
+/// Raises a counter and returns its new value.
+#[inline(never)]
+pub fn bump(index: u32) -> u64 {
+    // SAFETY: an array's entries live as long as the map.
+    COUNTERS.get_ptr_mut(index).map_or(0, |count| add(unsafe { &mut *count }, 1) + 1)
+}
+
+#[inline(always)]
+pub fn emit(event: &Event) {
+    // While the monitor is away, mere growth leaves half of the ring to refusals and breaches.
+    if event.kind == Event::GREW
+        && EVENTS.query(BPF_RB_AVAIL_DATA.into()) > u64::from(RING_BYTES / 2)
+    {
+        return;
+    }
+    if EVENTS.output::<Event>(event, 0).is_err() {
+        bump(counter::RING_FULL);
+    }
+}
