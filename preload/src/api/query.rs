@@ -1,0 +1,93 @@
+//! Shows the tenant a card of its own: as large as its limit, and never larger than the real one.
+
+use memwarden_protocol::message::Kind;
+
+use super::{Call, Out, Word, pool};
+use crate::authority;
+use crate::driver::{self, Device, Handle, SUCCESS, Status};
+use crate::gpu::Gpu;
+use crate::process::Process;
+
+#[derive(Debug, PartialEq, Eq)]
+struct View {
+    total: u64,
+    free: u64,
+    used: u64,
+}
+
+impl View {
+    /// `None` where the limit is not below the card, which is then shown as it is.
+    fn new(limit: u64, used: u64, card_total: u64, card_free: u64) -> Option<Self> {
+        let used = used.min(limit);
+        (limit < card_total).then(|| Self { total: limit, free: card_free.min(limit - used), used })
+    }
+
+    fn of(gpu: Gpu, card_total: u64, card_free: u64) -> Option<Self> {
+        pool::publish(gpu);
+        let reply = authority::ask(gpu, Kind::QUERY, 0);
+        Self::new(reply.limit, reply.used, card_total, card_free)
+    }
+
+    fn of_nvml(device: Handle, card_total: u64, card_free: u64) -> Option<Self> {
+        Self::of(
+            Process::begin().ok()?.gpu_of_uuid(driver::nvml_uuid(device)?)?,
+            card_total,
+            card_free,
+        )
+    }
+}
+
+/// Calls the driver, and amends its answer if it gave one.
+fn amended(call: Call<'_>, amend: impl FnOnce() -> Option<()>) -> Status {
+    let status = call();
+    if status == SUCCESS {
+        amend();
+    }
+    status
+}
+
+pub fn memory_info(call: Call<'_>, free: Word, total: Word) -> Status {
+    amended(call, || {
+        let card = [total, free].map(|figure| figure.get().unwrap_or(u64::MAX));
+        let view = View::of(Gpu::current().ok()?.0, card[0], card[1])?;
+        free.set(view.free);
+        total.set(view.total);
+        Some(())
+    })
+}
+
+pub fn total_memory(call: Call<'_>, total: Word, device: Device) -> Status {
+    amended(call, || {
+        View::of(Gpu::of_device(device).ok()?, total.get()?, 0).map(|view| total.set(view.total))
+    })
+}
+
+/// `nvmlMemory_t`.
+pub fn nvml_memory(call: Call<'_>, device: Handle, out: Out<[u64; 3]>) -> Status {
+    amended(call, || {
+        let [total, free, _] = out.get()?;
+        View::of_nvml(device, total, free).map(|view| out.set([view.total, view.free, view.used]))
+    })
+}
+
+/// `nvmlMemory_v2_t`. What the driver reserves of the card is no part of the tenant's.
+pub fn nvml_memory_v2(call: Call<'_>, device: Handle, out: Out<[u64; 5]>) -> Status {
+    amended(call, || {
+        let [version, total, _, free, _] = out.get()?;
+        View::of_nvml(device, total, free)
+            .map(|view| out.set([version, view.total, 0, view.free, view.used]))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_view_never_shows_more_than_the_card_or_wraps_round() {
+        assert_eq!(View::new(10, 4, 80, 50), Some(View { total: 10, free: 6, used: 4 }));
+        assert_eq!(View::new(10, 4, 80, 1), Some(View { total: 10, free: 1, used: 4 }));
+        assert_eq!(View::new(10, 99, 80, 50), Some(View { total: 10, free: 0, used: 10 }));
+        assert_eq!(View::new(100, 4, 80, 50), None);
+    }
+}

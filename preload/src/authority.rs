@@ -1,0 +1,135 @@
+//! Who decides a request: the monitor if it answers, or else the process itself.
+
+use core::sync::atomic::Ordering::Relaxed;
+
+use memwarden_protocol::hami::{self, Card};
+use memwarden_protocol::message::{Kind, NO_LIMIT, Reply, Request, Verdict};
+use memwarden_protocol::{REFUSING_GATE_MARK, UNINSTALLED_MARK};
+
+use crate::alone::Alone;
+use crate::gpu::Gpu;
+use crate::process::Session;
+use crate::{environment, link};
+
+/// What is known of one GPU's limit. Valid when zeroed, and guarded by the session's lock.
+pub struct Standing {
+    /// The environment's limit, once the GPU's number is known.
+    own_limit: Option<core::num::NonZeroU64>,
+    /// The monitor's last limit, or zero if it has never answered.
+    last_limit: u64,
+    /// What the monitor last counted beyond this process's spending.
+    last_others: u64,
+    alone: Alone,
+}
+
+/// Decides a request. It never fails: with nobody to ask, the answer is a refusal.
+pub fn ask(gpu: Gpu, kind: Kind, bytes: u64) -> Reply {
+    gpu.process.link.with(|session| {
+        gpu.private.standing.with(|standing| {
+            let heard = if session.has_monitor {
+                standing.ask_monitor(session, gpu, kind, bytes)
+            } else {
+                None
+            };
+            heard.unwrap_or_else(|| standing.decide(session, gpu, kind, bytes))
+        })
+    })
+}
+
+/// Reports to the monitor without waiting.
+pub fn tell(gpu: Gpu, kind: Kind, bytes: u64) {
+    if gpu.private.managed_by_monitor.load(Relaxed) {
+        link::tell(&request(gpu, kind, bytes, NO_LIMIT));
+    }
+}
+
+fn request(gpu: Gpu, kind: Kind, bytes: u64, own_limit: u64) -> Request {
+    Request { kind, slot: gpu.number.into(), sequence: 0, bytes, own_limit }
+}
+
+fn wants_memory(kind: Kind) -> bool {
+    matches!(kind, Kind::ASK | Kind::TRY | Kind::CONTEXT_BEGIN)
+}
+
+impl Standing {
+    fn learn_own_limit(&mut self, session: &Session, card: Card) {
+        let limit = session.limits.on(card, environment::variable(hami::DEVICE_LIST));
+        self.own_limit = core::num::NonZeroU64::new(limit.unwrap_or(NO_LIMIT));
+    }
+
+    /// `None` where the process is to decide for itself.
+    fn ask_monitor(
+        &mut self,
+        session: &mut Session,
+        gpu: Gpu,
+        kind: Kind,
+        bytes: u64,
+    ) -> Option<Reply> {
+        let (page, patient) =
+            (gpu.process.page()?, wants_memory(kind) && self.last_limit != NO_LIMIT);
+        let send = |session: &mut Session, kind, own_limit| {
+            session.link.ask(&session.run_dir, page, request(gpu, kind, bytes, own_limit), patient)
+        };
+        // Which of HAMi's variables applies depends on the GPU's number, which the monitor knows.
+        if self.own_limit.is_none() && session.limits.any() {
+            let Some(reply) = send(session, Kind::QUERY, NO_LIMIT) else {
+                return self.while_away(session, gpu, kind);
+            };
+            if reply.gpu_count != 0 {
+                let (index, count) = (reply.gpu_index.into(), reply.gpu_count.into());
+                self.learn_own_limit(session, Card { uuid: gpu.slot.uuid(), index, count });
+            }
+        }
+        let Some(reply) = send(session, kind, self.own_limit.map_or(NO_LIMIT, Into::into)) else {
+            return self.while_away(session, gpu, kind);
+        };
+        let is_managed = reply.verdict != Verdict::UNMANAGED;
+        gpu.private.managed_by_monitor.store(is_managed, Relaxed);
+        self.last_limit = reply.limit;
+        self.last_others = reply.used.saturating_sub(gpu.spent());
+        is_managed.then_some(reply)
+    }
+
+    fn while_away(&mut self, session: &Session, gpu: Gpu, kind: Kind) -> Option<Reply> {
+        if session.run_dir.look_for(UNINSTALLED_MARK).is_ok() {
+            self.last_limit = NO_LIMIT;
+        }
+        if self.last_limit == NO_LIMIT {
+            return None;
+        }
+        let gate_refuses = session.run_dir.look_for(REFUSING_GATE_MARK).is_ok();
+        if gate_refuses
+            && matches!(kind, Kind::ASK | Kind::TRY | Kind::CONTEXT_BEGIN | Kind::EXPLAIN)
+        {
+            return None;
+        }
+        Some(Reply {
+            limit: if self.last_limit == 0 { NO_LIMIT } else { self.last_limit },
+            used: self.last_others.saturating_add(gpu.spent()),
+            ..Reply::bare(if wants_memory(kind) { Verdict::REFUSED } else { Verdict::GRANTED })
+        })
+    }
+
+    fn decide(&mut self, session: &mut Session, gpu: Gpu, kind: Kind, bytes: u64) -> Reply {
+        if self.own_limit.is_none() && session.limits.any() {
+            let card = self.alone.card(gpu);
+            self.learn_own_limit(session, card);
+        }
+        let own_limit = self.own_limit.map_or(NO_LIMIT, Into::into);
+        let behind_gate = session.has_monitor && self.last_limit != NO_LIMIT;
+        if own_limit != NO_LIMIT
+            && !behind_gate
+            && !core::mem::replace(&mut session.said_alone, true)
+        {
+            Alone::announce();
+        }
+        if kind == Kind::EXPLAIN {
+            // The driver could not reach the kernel, and the gate is the likely reason.
+            const OPERATING_SYSTEM: u64 = 304;
+            let refused = behind_gate && bytes == OPERATING_SYSTEM;
+            return Reply::bare(if refused { Verdict::REFUSED } else { Verdict::GRANTED });
+        }
+        let limit = if self.last_limit == 0 { own_limit } else { own_limit.min(self.last_limit) };
+        self.alone.decide(gpu, kind, bytes, limit, own_limit != NO_LIMIT)
+    }
+}

@@ -1,0 +1,188 @@
+//! Puts the hooks in the program's way: at link time, in `dlsym`, and in `cuGetProcAddress`.
+//!
+//! One rule serves all three. The answer is worked out as it would be without this library, and
+//! only if it is the driver's own function is our hook given instead. So a hook always sits directly
+//! on the driver, below any other interposer, and no lookup can lead round in a circle.
+//!
+//! The table's names are exported under a hidden version, the first in `exports.map`. glibc binds
+//! unversioned references to such a symbol but does not show it to `dlsym`. A program that probes
+//! for a function which its driver lacks therefore finds nothing, with the loader's own message.
+
+use core::ffi::{CStr, c_char, c_int};
+use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::Ordering::Relaxed;
+
+use crate::api::{Call, In, Out};
+use crate::driver::{self, SUCCESS, Status};
+use crate::{elf, hooks};
+
+/// Where each export jumps to, once that is settled.
+static TARGETS: [AtomicUsize; hooks::COUNT] = [const { AtomicUsize::new(0) }; hooks::COUNT];
+
+static REAL_DLSYM: AtomicUsize = AtomicUsize::new(0);
+
+/// Defines the exported symbol of one row.
+#[cfg(feature = "exports")]
+macro_rules! export {
+    ($name:ident, $row:expr) => {
+        core::arch::global_asm!(
+            ".text",
+            concat!(".globl memwarden_", stringify!($name)),
+            concat!(".type memwarden_", stringify!($name), ", @function"),
+            concat!("memwarden_", stringify!($name), ":"),
+            "endbr64",
+            "mov r11d, {row}",
+            "jmp {enter}",
+            concat!(".symver memwarden_", stringify!($name), ", ", stringify!($name), "@MEMWARDEN"),
+            row = const $row,
+            enter = sym $crate::lookup::enter,
+        );
+    };
+}
+#[cfg(feature = "exports")]
+pub(crate) use export;
+
+/// Jumps to the target of row `r11`, with the arguments and the return address untouched.
+#[unsafe(naked)]
+pub extern "C" fn enter() {
+    core::arch::naked_asm!(
+        "lea rax, [rip + {targets}]",
+        "mov rax, [rax + 8 * r11]",
+        "test rax, rax",
+        "jz 2f",
+        "jmp rax",
+        "2:",
+        "push rdi", "push rsi", "push rdx", "push rcx", "push r8", "push r9", "push r11",
+        "mov rdi, r11",
+        "call {target}",
+        "pop r11", "pop r9", "pop r8", "pop rcx", "pop rdx", "pop rsi", "pop rdi",
+        "jmp rax",
+        targets = sym TARGETS,
+        target = sym target,
+    )
+}
+
+extern "C" fn target(row: usize) -> usize {
+    let next = hooks::NAMES.get(row).and_then(|name| elf::next_definition(name));
+    let other = next.filter(|next| Some(*next) != driver::hooked(row));
+    let target = other.or(hooks::hook(row)).unwrap_or(0);
+    if let Some(cell) = TARGETS.get(row).filter(|_| other.is_none()) {
+        cell.store(target, Relaxed);
+    }
+    target
+}
+
+/// Asks [`answer`], which either answers or names the real `dlsym`. That is reached by a jump, so
+/// that it sees the program's return address and searches from the program's place.
+#[unsafe(naked)]
+#[cfg_attr(feature = "exports", unsafe(no_mangle))]
+extern "C" fn dlsym() {
+    core::arch::naked_asm!(
+        "endbr64",
+        "mov rdx, [rsp]",
+        "push rdi", "push rsi", "push rdx",
+        "call {answer}",
+        "pop rcx", "pop rsi", "pop rdi",
+        "test rdx, rdx",
+        "jz 2f",
+        "jmp rdx",
+        "2:",
+        "ret",
+        answer = sym answer,
+    )
+}
+
+/// Returned in `rax` and `rdx`.
+#[repr(C)]
+struct Answer {
+    value: usize,
+    jump_to: usize,
+}
+
+type Dlsym = extern "C" fn(usize, *const c_char) -> usize;
+
+extern "C" fn answer(handle: usize, name: In<u8>, caller: usize) -> Answer {
+    let mut real = REAL_DLSYM.load(Relaxed);
+    if real == 0 {
+        real = elf::next_definition(c"dlsym").unwrap_or(0);
+        REAL_DLSYM.store(real, Relaxed);
+    }
+    // SAFETY: it is `dlsym`, or zero.
+    let dlsym = unsafe { core::mem::transmute::<usize, Option<Dlsym>>(real) };
+    let hook = || {
+        let name = name
+            .text()
+            .filter(|name| matches!(name.to_bytes(), [b'c', b'u', ..] | [b'n', b'v', ..]))?;
+        let row = hooks::NAMES.iter().position(|hooked| *hooked == name)?;
+        let genuine = driver::hooked(row)?;
+        finds(dlsym?, handle, name, caller, genuine).then(|| hooks::hook(row))?
+    };
+    hook().map_or(Answer { value: 0, jump_to: real }, |value| Answer { value, jump_to: 0 })
+}
+
+/// Whether the caller's `dlsym` would find `genuine`. If so, the last call made here succeeded, so
+/// that `dlerror` has nothing to say.
+fn finds(dlsym: Dlsym, handle: usize, name: &CStr, caller: usize, genuine: usize) -> bool {
+    const RTLD_DEFAULT: usize = 0;
+    const RTLD_NEXT: usize = usize::MAX;
+    let in_scope = |name: &CStr| match dlsym(RTLD_DEFAULT, name.as_ptr()) {
+        0 => among_dependencies(dlsym, name, caller),
+        found => Some(found),
+    };
+    match handle {
+        RTLD_DEFAULT => in_scope(name) == Some(genuine),
+        // The driver must come next, and be in the caller's sight at all.
+        RTLD_NEXT => {
+            let (landmark, address) = driver::landmark(name);
+            elf::definition_after(caller, name) == Some(genuine) && in_scope(landmark) == address
+        }
+        _ => dlsym(handle, name.as_ptr()) == genuine,
+    }
+}
+
+/// What an object that was opened with `RTLD_LOCAL` finds among its own dependencies.
+fn among_dependencies(dlsym: Dlsym, name: &CStr, caller: usize) -> Option<usize> {
+    // The caller is running, so its path outlives this call.
+    let path = elf::search(&mut |object| {
+        object.holds(caller).then(|| object.path().as_ptr().expose_provenance())
+    })?;
+    let (open, close) = (elf::next_definition(c"dlopen")?, elf::next_definition(c"dlclose")?);
+    // SAFETY: these are the signatures of `dlopen` and `dlclose`.
+    let (open, close) = unsafe {
+        (
+            core::mem::transmute::<usize, extern "C" fn(usize, c_int) -> usize>(open),
+            core::mem::transmute::<usize, extern "C" fn(usize) -> c_int>(close),
+        )
+    };
+    let object =
+        Some(open(path, libc::RTLD_LAZY | libc::RTLD_NOLOAD)).filter(|object| *object != 0)?;
+    let found = dlsym(object, name.as_ptr());
+    close(object);
+    Some(found)
+}
+
+/// `cuGetProcAddress`. The driver answers with the very address of an export, so the swap goes by
+/// address and needs no rule about versions or stream flags.
+pub fn procedure(call: Call<'_>, name: In<u8>, out: Out<u64>) -> Status {
+    let status = call();
+    if let (SUCCESS, Some(name)) = (status, name.text())
+        && let Some(found) = out.get()
+    {
+        let mut rows = hooks::NAMES.iter().enumerate();
+        let row = rows.find(|(row, hooked)| {
+            hooked.to_bytes().starts_with(name.to_bytes())
+                && driver::hooked(*row).is_some_and(|genuine| genuine as u64 == found)
+        });
+        if let Some(hook) = row.and_then(|(row, _)| hooks::hook(row)) {
+            out.set(hook as u64);
+        }
+    }
+    status
+}
+
+/// `cuInit`.
+pub fn initialise(call: Call<'_>) -> Status {
+    let status = call();
+    driver::remember_addresses(status == SUCCESS);
+    status
+}
