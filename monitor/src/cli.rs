@@ -1,0 +1,102 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::gate::Choice;
+use crate::ledger::Policy;
+use crate::limits::{self, Limit};
+
+/// Holds each tenant of a shared GPU node to its memory limit, and shows who holds what.
+///
+/// Sockets and state live in `$MEMWARDEN_RUN_DIR`, by default /run/memwarden.
+#[derive(Parser)]
+#[command(name = "memwarden", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a command as a tenant, under the node's monitor or a private one
+    Run(RunOptions),
+    /// Be the node's monitor
+    Serve(ServeOptions),
+    /// Show each tenant's use and limits
+    Status {
+        #[arg(long)]
+        json: bool,
+    },
+    /// Change a running tenant's limit
+    Limit {
+        name: String,
+        /// The new limit, on one GPU or on each
+        #[arg(long, value_name = "[GPU=]SIZE", required = true)]
+        gpu_memory: Vec<Limit>,
+    },
+    /// Show which witnesses and gates work here, and what would turn the others on
+    Doctor {
+        #[arg(long)]
+        json: bool,
+    },
+    /// Stop the monitor, unpin its gates, clear its limits, and set running preloads free
+    Uninstall,
+}
+
+#[derive(Args)]
+pub struct RunOptions {
+    /// A limit such as 4G, 512M or 25%, on each GPU or on the one with that NVML index or UUID
+    /// [default: from HAMi's variables]
+    #[arg(long, value_name = "[GPU=]SIZE")]
+    pub gpu_memory: Vec<Limit>,
+    /// The tenant's name [default: the command's]
+    #[arg(long)]
+    pub name: Option<String>,
+    /// What happens when a process grows past the limit plus the grace without asking
+    #[arg(long, value_enum, default_value_t)]
+    pub on_breach: Policy,
+    /// How far above the limit the gate stands
+    #[arg(long, value_name = "SIZE", default_value = "256M", value_parser = limits::parse_grace)]
+    pub grace: u64,
+    /// Insist on one gate: driver, lsm, fmod-ret, trace or poll
+    #[arg(long, value_name = "auto|GATE", default_value = "auto")]
+    pub gate: Choice,
+    /// Leave the limit to the gate alone
+    #[arg(long)]
+    pub no_preload: bool,
+    /// Write the tenant's status here, as JSON, when the command ends
+    #[arg(long, value_name = "FILE")]
+    pub report: Option<PathBuf>,
+    /// Serve /metrics and /healthz here while the command runs
+    #[arg(long, value_name = "ADDR", value_parser = parse_address)]
+    pub listen: Option<SocketAddr>,
+    #[arg(required = true, trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct ServeOptions {
+    /// A TOML file; flags take precedence over it
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Serve /metrics and /healthz here [default: 127.0.0.1:9747]
+    #[arg(long, value_name = "ADDR", value_parser = parse_address)]
+    pub listen: Option<SocketAddr>,
+    /// Insist on one gate: driver, lsm, fmod-ret, trace or poll [default: auto]
+    #[arg(long, value_name = "auto|GATE")]
+    pub gate: Option<Choice>,
+}
+
+/// `HOST:PORT`, or `:PORT` for every interface, as Prometheus's exporters take it.
+pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
+    use std::net::ToSocketAddrs;
+    let whole = if text.starts_with(':') { format!("0.0.0.0{text}") } else { text.to_owned() };
+    let found = whole
+        .to_socket_addrs()
+        .map_err(|error| format!("{error}; expected an address such as 127.0.0.1:9747"))?;
+    found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| format!("{text} names no address"))
+}

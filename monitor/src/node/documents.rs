@@ -1,0 +1,158 @@
+//! Fills in the document that every view shows.
+
+use super::{CardState, Node};
+use crate::ledger::{Budget, Gpu, Holding, Tenant, TenantId};
+use crate::views::document::{self, Document};
+
+/// Who is looking.
+#[derive(Clone, Copy)]
+pub enum Sight {
+    All,
+    /// One tenant and those within it.
+    Within(TenantId),
+    /// As `Within`, with the processes that have ended.
+    Report(TenantId),
+}
+
+impl Node {
+    /// Why the node's gate is not the strongest, and what else is amiss.
+    pub(super) fn notes(&self) -> Vec<String> {
+        let mut notes = Vec::new();
+        notes.extend(
+            self.driver.as_ref().err().map(|cause| format!("no NVIDIA driver was found: {cause}")),
+        );
+        for causes in self.gates.passed_over.chunk_by(|a, b| a.1 == b.1) {
+            let gates: Vec<_> = causes.iter().map(|(gate, _)| gate.name()).collect();
+            notes.push(format!("no {} gate: {}", gates.join(" or "), causes[0].1));
+        }
+        notes.extend(
+            self.gates
+                .unpinned
+                .iter()
+                .map(|cause| format!("the gate will not outlive the monitor: {cause}")),
+        );
+        notes.extend(self.store.iter().filter_map(|store| store.trouble.clone()));
+        for (gpu, card) in self.cards.iter().enumerate() {
+            notes.extend(card.trouble.clone());
+            if card.only_reports() {
+                let mode = if card.has_mps { "MPS" } else { "MIG" };
+                notes.push(format!("GPU {gpu} is under {mode}, where breaches are only reported"));
+            }
+        }
+        notes
+    }
+
+    pub(super) fn document(&mut self, sight: Sight, nvml_answered: bool) -> Document {
+        self.catch_up();
+        let is_shown = |id: &TenantId| match sight {
+            Sight::All => true,
+            Sight::Within(top) | Sight::Report(top) => {
+                self.ledger.chain(*id).any(|(outer, _)| outer == top)
+            }
+        };
+        let shown: Vec<_> = self.ledger.tenants().map(|(id, _)| id).filter(is_shown).collect();
+        // A reading has just done this.
+        for id in shown.iter().filter(|_| !nvml_answered) {
+            for gpu in self.gpus_of(*id) {
+                self.sync(*id, gpu, false);
+            }
+        }
+        let mut notes = self.notes();
+        if !nvml_answered {
+            notes.push("NVML has not answered in time".into());
+        }
+        let mut tenants = Vec::new();
+        for id in shown {
+            for gpu in self.gpus() {
+                let used = self.ledger.sum(id, gpu, Holding::used);
+                if let Some(budget) = self.ledger.budget_mut(id, gpu) {
+                    budget.peak = budget.peak.max(used);
+                }
+            }
+            let Some((tenant, home)) = self.ledger.tenant(id).zip(self.homes.get(&id)) else {
+                continue;
+            };
+            notes.extend(
+                home.weakness.iter().map(|cause| format!("tenant {:?}: {cause}", tenant.name)),
+            );
+            let mut described = self.describe_tenant(id, tenant, nvml_answered);
+            if matches!(sight, Sight::Report(_)) {
+                described.processes.extend(home.departed.iter().cloned());
+            }
+            // The enclosing tenant is not this one's to know.
+            described.parent = described.parent.filter(|_| !tenants.is_empty());
+            tenants.push(described);
+        }
+        // Whatever has been shown survives a restart.
+        self.save();
+
+        let in_use = tenants.iter().flat_map(|tenant| &tenant.gpus).map(|gpu| gpu.gate).min();
+        let card = |(index, state): (Gpu, &CardState)| document::Card {
+            index,
+            uuid: state.card.uuid_text.clone(),
+            total_bytes: state.card.total_bytes,
+            used_bytes: state.used_bytes.filter(|_| nvml_answered && matches!(sight, Sight::All)),
+        };
+        Document {
+            version: document::VERSION,
+            gate: in_use.unwrap_or(self.own_gate()),
+            notes,
+            driver_version: self.driver.clone().ok(),
+            gaps: self
+                .gates
+                .kernel
+                .as_ref()
+                .map(|kernel| kernel.gaps().map(|(cause, n)| (cause.into(), n)).collect()),
+            cards: self.cards.iter().enumerate().map(card).collect(),
+            tenants,
+        }
+    }
+
+    fn describe_tenant(
+        &self,
+        id: TenantId,
+        tenant: &Tenant,
+        nvml_answered: bool,
+    ) -> document::Tenant {
+        let sum = |gpu, figure: fn(&Holding) -> u64| self.ledger.sum(id, gpu, figure);
+        let budget = |(gpu, (budget, card)): (Gpu, (&Budget, &CardState))| {
+            let mut holdings = self.ledger.holdings(id, gpu);
+            let driver = holdings
+                .try_fold(0_u64, |sum, (_, holding)| Some(sum.saturating_add(holding.driver()?)));
+            let driver = driver.filter(|_| nvml_answered && card.trouble.is_none());
+            let observed =
+                self.is_observed(id).then(|| sum(gpu, |holding| holding.observed().unwrap_or(0)));
+            let is_reported =
+                self.ledger.holdings(id, gpu).any(|(_, holding)| holding.is_preloaded());
+            document::Budget {
+                index: gpu,
+                uuid: card.card.uuid_text.clone(),
+                gate: self.gate(id, gpu),
+                limit_bytes: budget.limit,
+                ceiling_bytes: tenant.ceiling(gpu),
+                used_bytes: (is_reported || driver.or(observed).is_some())
+                    .then(|| sum(gpu, Holding::used)),
+                peak_bytes: budget.peak,
+                reported_bytes: sum(gpu, Holding::reported),
+                observed_bytes: observed,
+                driver_bytes: driver,
+                managed_bytes: sum(gpu, Holding::managed),
+                refusals: budget.refusals,
+                breaches: budget.breaches,
+            }
+        };
+        document::Tenant {
+            name: tenant.name.clone(),
+            parent: tenant
+                .parent
+                .and_then(|parent| self.ledger.tenant(parent))
+                .map(|parent| parent.name.clone()),
+            on_breach: tenant.policy,
+            frozen: tenant.frozen,
+            breaches: tenant.budgets.iter().map(|budget| budget.breaches).sum(),
+            pinned_bytes: None,
+            gpus: tenant.budgets.iter().zip(&self.cards).enumerate().map(budget).collect(),
+            processes: tenant.members().filter_map(|pid| self.describe_process(pid)).collect(),
+        }
+    }
+}

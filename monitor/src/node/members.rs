@@ -1,0 +1,229 @@
+//! The tenants' GPU processes: how they are found, and what their end sets free.
+
+use std::collections::HashSet;
+use std::os::fd::OwnedFd;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use memwarden_protocol::kernel::process_owner;
+use memwarden_protocol::page::Slot;
+use rustix::event::{Timespec, epoll};
+
+use super::{CardState, Node};
+use crate::ledger::{Gpu, Holding, Pid, TenantId};
+use crate::sources::page::SharedPage;
+use crate::tenants::process::{self, Handle};
+use crate::tenants::{Extent, cgroup};
+use crate::views::document;
+
+/// How many ended processes a report lists.
+const MOST_DEPARTED: usize = 256;
+
+#[derive(Default)]
+pub struct Member {
+    /// `None` once it has died.
+    pub handle: Option<Handle>,
+    pub command: Option<String>,
+    /// Its pid in the host's namespace, once eBPF has told it.
+    pub host_pid: Option<Pid>,
+    pub page: Option<SharedPage>,
+    pub had_preload: bool,
+    pub large_allocations: u64,
+    pub large_frees: u64,
+    pub killed: bool,
+    /// When the kernel last refused it, unless its preload has been told so.
+    pub refused_at: Option<Instant>,
+}
+
+impl Member {
+    pub fn slot(&self, card: &CardState) -> Option<&Slot> {
+        self.page.as_ref()?.slots().iter().find(|slot| slot.uuid() == card.card.uuid)
+    }
+}
+
+impl Node {
+    pub(super) fn slot(&self, pid: Pid, gpu: Gpu) -> Option<&Slot> {
+        self.members.get(&pid)?.slot(self.cards.get(gpu)?)
+    }
+
+    /// The innermost tenant that a process is in, by what the kernel says of it now.
+    pub(super) fn tenant_of(&self, pid: Pid) -> Option<TenantId> {
+        let folder = self
+            .homes
+            .values()
+            .any(|home| home.extent.cgroup().is_some())
+            .then(|| cgroup::folder_of(pid).ok());
+        let has_trees = self.homes.values().any(|home| home.extent.cgroup().is_none());
+        let ancestors: HashSet<_> =
+            has_trees.then(|| process::ancestors(pid)).into_iter().flatten().collect();
+        let holds = |extent: &Extent| match extent {
+            Extent::Cgroup(cgroup) => {
+                folder.iter().flatten().any(|own| own.starts_with(&cgroup.folder))
+                    && cgroup.exists()
+            }
+            Extent::Tree(root) => ancestors.contains(root),
+        };
+        let holders = self.homes.iter().filter(|(_, home)| holds(&home.extent)).map(|(id, _)| *id);
+        holders.max_by_key(|id| self.ledger.chain(*id).count())
+    }
+
+    /// Makes a process a member if it is in a tenant, and returns that. A member stays in its
+    /// tenant wherever it moves. `told` is the tenant that eBPF named, for one that may be gone.
+    pub(super) fn track(&mut self, pid: Pid, told: Option<TenantId>) -> Option<TenantId> {
+        let known = self.ledger.process(pid).map(|process| (process.tenant, process.alive));
+        if let Some((tenant, true)) = known {
+            return Some(tenant);
+        }
+        // The handle comes first, so that what is then read of the pid is of the same process.
+        let handle = Handle::open(pid)
+            .filter(|_| process::Identity::of(pid).is_some_and(process::Identity::is_alive));
+        let Some(tenant) =
+            handle.as_ref().and_then(|_| self.tenant_of(pid)).or(told.filter(|_| known.is_none()))
+        else {
+            return known.map(|(tenant, _)| tenant);
+        };
+        if let Some(pidfd) = handle.as_ref().and_then(Handle::pidfd) {
+            let watch = epoll::add(
+                &self.deaths,
+                pidfd,
+                epoll::EventData::new_u64(pid.into()),
+                epoll::EventFlags::IN,
+            );
+            if let Err(cause) = watch {
+                tracing::error!(pid, "cannot watch a process: {cause}");
+            }
+        }
+        self.ledger.add_process(pid, tenant);
+        if handle.is_none() {
+            self.ledger.end_leases(pid, false);
+        }
+        self.members
+            .insert(pid, Member { handle, command: process::command(pid), ..Member::default() });
+        Some(tenant)
+    }
+
+    /// Takes a member's page: the one that it has sent, or else the one in its address space.
+    pub(super) fn attach_page(&mut self, pid: Pid, file: Option<OwnedFd>) -> Result<()> {
+        let before = self.members.get(&pid).and_then(|member| member.page.as_ref());
+        let page = match file {
+            Some(file) => SharedPage::map(file)?,
+            None if before.is_some_and(|page| !page.is_dropped_by(pid)) => return Ok(()),
+            None => SharedPage::find(pid).context("it has closed its page's descriptor")?,
+        };
+        if before.is_some_and(|before| before.inode != page.inode) {
+            self.end_leases(pid, true);
+        }
+        let member = self.members.get_mut(&pid).context("it is no member")?;
+        (member.page, member.had_preload, member.command) =
+            (Some(page), true, process::command(pid));
+        Ok(())
+    }
+
+    /// A page that its process has dropped would count for ever.
+    pub(super) fn check_for_exec(&mut self, pid: Pid) {
+        if self
+            .members
+            .get(&pid)
+            .and_then(|member| member.page.as_ref())
+            .is_some_and(|page| page.is_dropped_by(pid))
+        {
+            self.end_leases(pid, true);
+        }
+    }
+
+    fn end_leases(&mut self, pid: Pid, alive: bool) {
+        let Some(tenant) = self.ledger.process(pid).map(|process| process.tenant) else { return };
+        // Its last high-water mark may be the tenant's peak.
+        for gpu in self.gpus_of(tenant) {
+            self.read_page(pid, gpu);
+            self.ledger.settle(self.ledger.outermost(tenant), gpu);
+        }
+        self.ledger.end_leases(pid, alive);
+        if let Some(member) = self.members.get_mut(&pid) {
+            member.page = None;
+            member.handle = member.handle.take().filter(|_| alive);
+        }
+        self.wants_reading = true;
+    }
+
+    /// The GPUs on which a tenant's processes have, or may have, anything.
+    pub(super) fn gpus_of(&self, tenant: TenantId) -> Vec<Gpu> {
+        let members =
+            || self.ledger.tenant(tenant).into_iter().flat_map(crate::ledger::Tenant::members);
+        self.gpus().filter(|gpu| members().any(|pid| self.has_part(pid, *gpu))).collect()
+    }
+
+    pub(super) fn has_part(&self, pid: Pid, gpu: Gpu) -> bool {
+        self.ledger.holding(pid, gpu).is_some() || self.slot(pid, gpu).is_some()
+    }
+
+    /// Notes the deaths that pidfds have announced.
+    pub(super) fn reap(&mut self) {
+        let mut events = Vec::with_capacity(64);
+        while epoll::wait(
+            &self.deaths,
+            rustix::buffer::spare_capacity(&mut events),
+            Some(&Timespec::default()),
+        )
+        .is_ok_and(|count| count > 0)
+        {
+            for event in events.drain(..) {
+                self.end_leases(Pid::try_from(event.data.u64()).unwrap_or(0), false);
+            }
+        }
+    }
+
+    /// Notes the deaths that have to be looked for.
+    pub(super) fn reap_without_pidfds(&mut self) {
+        let is_dead = |member: &Member| matches!(member.handle, Some(Handle::Checked(identity)) if !identity.is_alive());
+        let dead: Vec<_> = self
+            .members
+            .iter()
+            .filter(|(_, member)| is_dead(member))
+            .map(|(pid, _)| *pid)
+            .collect();
+        for pid in dead {
+            self.end_leases(pid, false);
+        }
+    }
+
+    /// Forgets the dead whose memory no witness sees any more.
+    pub(super) fn bury(&mut self) {
+        let is_empty = |holding: &Holding| holding.used() == 0;
+        let is_gone = |pid: &Pid| {
+            self.ledger.process(*pid).is_none_or(|p| !p.alive && p.holdings.values().all(is_empty))
+        };
+        for pid in self.members.keys().copied().filter(is_gone).collect::<Vec<_>>() {
+            let process = self.describe_process(pid);
+            let home =
+                self.ledger.process(pid).and_then(|process| self.homes.get_mut(&process.tenant));
+            if let Some((home, process)) = home.zip(process) {
+                if home.departed.len() == MOST_DEPARTED {
+                    home.departed.pop_front();
+                }
+                home.departed.push_back(process);
+            }
+            self.ledger.remove_process(pid);
+            self.forget_member(pid);
+        }
+    }
+
+    pub(super) fn forget_member(&mut self, pid: Pid) {
+        self.members.remove(&pid);
+        if let Some(kernel) = &mut self.gates.kernel {
+            kernel.forget(process_owner(pid));
+        }
+    }
+
+    pub(super) fn describe_process(&self, pid: Pid) -> Option<document::Process> {
+        let (member, process) = (self.members.get(&pid)?, self.ledger.process(pid)?);
+        Some(document::Process {
+            pid,
+            command: member.command.clone(),
+            preloaded: if process.alive { member.page.is_some() } else { member.had_preload },
+            used_bytes: process.holdings.values().map(Holding::used).fold(0, u64::saturating_add),
+            large_allocations: member.large_allocations,
+            large_frees: member.large_frees,
+        })
+    }
+}

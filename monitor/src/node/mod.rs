@@ -1,0 +1,151 @@
+//! The running monitor: the ledger with its sources and its means of enforcement.
+//!
+//! [`Node`] is all of its state, and its methods never wait. [`Monitor`] runs the tasks around it,
+//! on one thread, and only they await: a client's packet, NVML's answer, a timer.
+
+mod documents;
+mod enforce;
+mod enrol;
+mod grants;
+mod members;
+mod monitor;
+mod notices;
+mod sessions;
+mod socket;
+mod state;
+mod witnesses;
+
+use std::collections::{HashMap, VecDeque};
+use std::os::fd::OwnedFd;
+
+use anyhow::Result;
+use rustix::event::epoll;
+
+use self::members::Member;
+pub use self::monitor::{Monitor, Options};
+use self::notices::Notices;
+use self::state::Store;
+pub use self::state::saved_extents;
+use crate::gate::{Gate, Gates};
+use crate::ledger::{Gpu, Ledger, Pid, TenantId};
+use crate::run_dir::RunDir;
+use crate::sources::numbering::Numbering;
+use crate::sources::nvml::{Card, Nvml};
+use crate::tenants::Extent;
+use crate::tenants::process::Identity;
+use crate::views::document;
+
+struct Node {
+    ledger: Ledger,
+    run_dir: RunDir,
+    /// The driver's version, or why there is no driver.
+    driver: Result<String, String>,
+    cards: Vec<CardState>,
+    gates: Gates,
+    numbering: Numbering,
+    homes: HashMap<TenantId, Home>,
+    members: HashMap<Pid, Member>,
+    /// An epoll of the members' pidfds.
+    deaths: OwnedFd,
+    /// `None` for a private monitor, which leaves nothing behind.
+    store: Option<Store>,
+    /// After a restart, nothing is judged or told to the kernel until every witness was heard.
+    recovering: bool,
+    /// Something has happened that NVML should be asked about at once.
+    wants_reading: bool,
+}
+
+struct CardState {
+    card: Card,
+    /// What everyone holds, at the last reading.
+    used_bytes: Option<u64>,
+    /// Why NVML's figures for processes are unknown just now.
+    trouble: Option<String>,
+    has_mps: bool,
+}
+
+/// What the node keeps for a tenant beside the ledger's figures.
+struct Home {
+    extent: Extent,
+    /// The `memwarden run` that made it. The tenant lasts while that lives or it has processes.
+    owner: Option<Identity>,
+    /// Why its gate is weaker than the node's.
+    weakness: Option<String>,
+    /// For each GPU, the last limit that the driver was given, and whether it took it.
+    driver_limits: HashMap<Gpu, (Option<u64>, bool)>,
+    notices: Notices,
+    /// The last processes to have ended, for the report.
+    departed: VecDeque<document::Process>,
+}
+
+impl CardState {
+    /// Under MIG and MPS the figures have not been checked on hardware, so nobody is punished.
+    const fn only_reports(&self) -> bool {
+        self.card.has_mig || self.has_mps
+    }
+}
+
+impl Node {
+    fn new(run_dir: RunDir, nvml: Result<&Nvml, String>, gates: Gates) -> Result<Self> {
+        let cards = nvml.iter().flat_map(|nvml| &nvml.cards).cloned();
+        Ok(Self {
+            ledger: Ledger::default(),
+            run_dir,
+            cards: cards
+                .map(|card| CardState { card, used_bytes: None, trouble: None, has_mps: false })
+                .collect(),
+            driver: nvml.map(|nvml| nvml.version.clone()),
+            gates,
+            numbering: Numbering::at_start(),
+            homes: HashMap::new(),
+            members: HashMap::new(),
+            deaths: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+            store: None,
+            recovering: false,
+            wants_reading: false,
+        })
+    }
+
+    fn gpus(&self) -> std::ops::Range<Gpu> {
+        0..self.cards.len()
+    }
+
+    fn outermost_tenants(&self) -> Vec<TenantId> {
+        self.ledger
+            .tenants()
+            .filter(|(_, tenant)| tenant.parent.is_none())
+            .map(|(id, _)| id)
+            .collect()
+    }
+
+    fn cgroup_id(&self, tenant: TenantId) -> Option<u64> {
+        self.homes.get(&tenant)?.extent.cgroup().map(|cgroup| cgroup.id)
+    }
+
+    fn kernel_gate(&self) -> Gate {
+        self.gates.kernel.as_ref().map_or(Gate::Poll, |kernel| kernel.gate)
+    }
+
+    /// The gate that a new tenant with a cgroup gets.
+    fn own_gate(&self) -> Gate {
+        if self.gates.driver_has_all() { Gate::Driver } else { self.kernel_gate() }
+    }
+
+    /// Whether eBPF counts a tenant's memory, which it does under any enclosing cgroup tenant.
+    fn is_observed(&self, tenant: TenantId) -> bool {
+        self.gates.kernel.is_some()
+            && self.ledger.chain(tenant).any(|(id, _)| self.cgroup_id(id).is_some())
+    }
+
+    fn gate(&self, tenant: TenantId, gpu: Gpu) -> Gate {
+        let Some(home) = self.homes.get(&tenant).filter(|home| home.extent.cgroup().is_some())
+        else {
+            return Gate::Poll;
+        };
+        if home.driver_limits.get(&gpu).is_some_and(|(_, taken)| *taken) {
+            Gate::Driver
+        } else {
+            self.kernel_gate()
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! The folder that holds a monitor's sockets and state.
+//!
+//! Pods mount it, so it is never removed or made anew, and its inode stays.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use memwarden_protocol::{CLIENT_SOCKET, DEFAULT_RUN_DIR, RUN_DIR_VARIABLE};
+
+#[derive(Clone, Debug)]
+pub struct RunDir(PathBuf);
+
+impl RunDir {
+    pub fn new(path: &Path) -> Self {
+        Self(std::path::absolute(path).unwrap_or_else(|_| path.to_owned()))
+    }
+
+    pub fn from_environment() -> Self {
+        let chosen = std::env::var_os(RUN_DIR_VARIABLE).filter(|path| !path.is_empty());
+        Self::new(chosen.as_deref().map_or(Path::new(DEFAULT_RUN_DIR), Path::new))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn client_socket(&self) -> PathBuf {
+        self.0.join(CLIENT_SOCKET)
+    }
+
+    pub fn control_socket(&self) -> PathBuf {
+        self.0.join("control.sock")
+    }
+
+    pub fn state_file(&self) -> PathBuf {
+        self.0.join("state.json")
+    }
+
+    /// Makes the folder if need be, and holds it against any other monitor until the file closes.
+    pub fn claim(&self) -> Result<File> {
+        let shown = self.0.display();
+        if !self.0.exists() {
+            let made = fs::DirBuilder::new().recursive(true).mode(0o755).create(&self.0);
+            made.and_then(|()| fs::set_permissions(&self.0, Permissions::from_mode(0o755)))
+                .with_context(|| {
+                    format!("cannot make {shown}; {RUN_DIR_VARIABLE} names another folder")
+                })?;
+        }
+        let lock = File::options()
+            .create(true)
+            .truncate(false)
+            .write(true)
+            .mode(0o600)
+            .open(self.0.join("lock"));
+        let lock = lock.with_context(|| {
+            format!("cannot write in {shown}; {RUN_DIR_VARIABLE} names another folder")
+        })?;
+        // A monitor that has just been killed may still be on its way out.
+        for _ in 0..100 {
+            if lock.try_lock().is_ok() {
+                return Ok(lock);
+            }
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
+        bail!("another monitor is serving in {shown}")
+    }
+
+    /// Makes or removes one of the empty files that tell preloads how things stand.
+    pub fn set_mark(&self, name: &str, present: bool) -> Result<()> {
+        let path = self.0.join(name);
+        let outcome = match (present, path.exists()) {
+            (true, false) => fs::write(&path, ""),
+            (false, true) => fs::remove_file(&path),
+            _ => Ok(()),
+        };
+        outcome.with_context(|| format!("cannot change {}", path.display()))
+    }
+}
