@@ -1,0 +1,43 @@
+//! The project's chores: `cargo xtask --help`.
+
+mod build;
+mod ebpf;
+mod fixtures;
+mod shell;
+mod test;
+
+use anyhow::Result;
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Show two tenants on one simulated GPU
+    Demo,
+    /// Run the tests; those that need what this machine lacks say so and count as skipped
+    Test {
+        /// Run only the end-to-end tests whose names contain this
+        filter: Option<String>,
+    },
+    /// Build the programs that the end-to-end tests run, and print their folder
+    #[command(hide = true)]
+    Stage,
+    /// Make release builds in target/dist
+    Dist,
+    /// Rebuild the checked-in eBPF object, setting up its toolchain first
+    Ebpf {
+        /// Fail if the checked-in object is stale or the program has lints, and change nothing
+        #[arg(long)]
+        check: bool,
+    },
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Demo => test::demo(),
+        Task::Test { filter } => test::test(filter.as_deref()),
+        Task::Stage => test::stage().map(|folder| println!("{}", folder.display())),
+        Task::Dist => build::dist().map(drop),
+        Task::Ebpf { check } => ebpf::rebuild(check),
+    }
+}
