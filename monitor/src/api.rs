@@ -13,9 +13,10 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
 
 use crate::gate::Gate;
-use crate::ledger::Policy;
+use crate::ledger::{Pid, Policy};
 use crate::limits::{Environment, Limit};
-use crate::views::document::Document;
+use crate::views::document::{Document, Mode, Pod};
+use crate::views::event::{Event, Filter};
 
 /// The largest packet, either way.
 pub const PACKET_BYTES: usize = 16 << 10;
@@ -34,6 +35,15 @@ pub enum Request {
         name: String,
         limits: Vec<Limit>,
     },
+    /// Makes a tenant of a container's cgroup. One that is a tenant already stays as it is.
+    Bind(Binding),
+    /// Is answered with each event that the filter lets through, and then `Done` unless it follows.
+    Events {
+        filter: Filter,
+        follow: bool,
+    },
+    /// Is answered with a document that lists no tenants, at once.
+    Node,
     /// Asks the monitor to exit.
     Stop,
 }
@@ -52,6 +62,23 @@ pub struct Enrolment {
     pub cgroup: Result<String, String>,
 }
 
+/// The tenant lasts until its cgroup is empty.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Binding {
+    /// A name that is taken gets a number.
+    pub name: String,
+    pub pod: Option<Pod>,
+    /// The container's first process, which finds its cgroup.
+    pub pid: Pid,
+    /// One for each of the document's cards.
+    pub limits: Vec<Option<u64>>,
+    pub pinned_limit: Option<u64>,
+    pub mode: Mode,
+    pub wants_compute_limit: bool,
+    /// What status should say of it, such as why it has no preload.
+    pub notes: Vec<String>,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Answer {
@@ -59,6 +86,7 @@ pub enum Answer {
     Done(Vec<String>),
     Notice(String),
     Document(Document),
+    Event(Event),
     Error(String),
 }
 
@@ -96,7 +124,7 @@ impl Connection {
         }
     }
 
-    fn ask(&mut self, request: &Request) -> Result<Answer> {
+    pub fn ask(&mut self, request: &Request) -> Result<Answer> {
         let packet = serde_json::to_vec(request)?;
         ensure!(packet.len() <= PACKET_BYTES, "the request is longer than {PACKET_BYTES} bytes");
         self.0.get_mut().write_all(&packet).context("the monitor has hung up")?;

@@ -31,6 +31,8 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Watch GPUs, tenants and processes, with their recent history
+    Top,
     /// Change a running tenant's limit
     Limit {
         name: String,
@@ -45,6 +47,13 @@ pub enum Command {
     },
     /// Stop the monitor, unpin its gates, clear its limits, and set running preloads free
     Uninstall,
+    /// Show which call stacks made a process's memory grow
+    Profile(memwarden_profile::Options),
+    /// Be an OCI hook, for podman, Docker and runc
+    Hook(crate::containers::HookOptions),
+    /// Write the man pages and the shell completions
+    #[command(hide = true)]
+    Manual { folder: PathBuf },
 }
 
 #[derive(Args)]

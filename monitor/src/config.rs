@@ -17,6 +17,10 @@ pub struct Config {
     #[serde(default, deserialize_with = "address")]
     pub listen: Option<SocketAddr>,
     pub gate: Option<Choice>,
+    #[serde(default)]
+    pub containers: memwarden_pods::Config,
+    #[serde(default)]
+    pub metrics: crate::views::metrics::Options,
 }
 
 fn address<'de, D: Deserializer<'de>>(from: D) -> Result<Option<SocketAddr>, D::Error> {

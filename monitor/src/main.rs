@@ -7,6 +7,7 @@ mod api;
 mod cli;
 mod commands;
 mod config;
+mod containers;
 mod gate;
 mod ledger;
 mod library;
@@ -41,6 +42,10 @@ fn main() -> ExitCode {
         Command::Status { json } => commands::ask::status(json).map(|()| 0),
         Command::Limit { name, gpu_memory } => commands::ask::limit(name, gpu_memory).map(|()| 0),
         Command::Doctor { json } => commands::doctor::doctor(json),
+        Command::Top => commands::top::top().map(|()| 0),
+        Command::Profile(options) => memwarden_profile::run(&options),
+        Command::Hook(options) => containers::hook(&options).map(|()| 0),
+        Command::Manual { folder } => commands::manual::write(&folder).map(|()| 0),
         Command::Uninstall => commands::uninstall::uninstall().map(|()| 0),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {

@@ -1,13 +1,13 @@
 //! The folder that holds a monitor's sockets and state.
 //!
-//! Pods mount it, so it is never removed or made anew, and its inode stays.
+//! Pods mount its `clients` folder, so that is never removed or made anew, and its inode stays.
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use memwarden_protocol::{CLIENT_SOCKET, DEFAULT_RUN_DIR, RUN_DIR_VARIABLE};
+use memwarden_protocol::{CLIENT_SOCKET, CLIENTS_FOLDER, DEFAULT_RUN_DIR, RUN_DIR_VARIABLE};
 
 #[derive(Clone, Debug)]
 pub struct RunDir(PathBuf);
@@ -26,6 +26,10 @@ impl RunDir {
         &self.0
     }
 
+    pub fn clients(&self) -> PathBuf {
+        self.0.join(CLIENTS_FOLDER)
+    }
+
     pub fn client_socket(&self) -> PathBuf {
         self.0.join(CLIENT_SOCKET)
     }
@@ -41,9 +45,9 @@ impl RunDir {
     /// Makes the folder if need be, and holds it against any other monitor until the file closes.
     pub fn claim(&self) -> Result<File> {
         let shown = self.0.display();
-        if !self.0.exists() {
-            let made = fs::DirBuilder::new().recursive(true).mode(0o755).create(&self.0);
-            made.and_then(|()| fs::set_permissions(&self.0, Permissions::from_mode(0o755)))
+        for folder in [&self.0, &self.clients()].into_iter().filter(|folder| !folder.exists()) {
+            let made = fs::DirBuilder::new().recursive(true).mode(0o755).create(folder);
+            made.and_then(|()| fs::set_permissions(folder, Permissions::from_mode(0o755)))
                 .with_context(|| {
                     format!("cannot make {shown}; {RUN_DIR_VARIABLE} names another folder")
                 })?;

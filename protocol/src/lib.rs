@@ -29,11 +29,14 @@ pub const RUN_DIR_VARIABLE: &str = "MEMWARDEN_RUN_DIR";
 /// The run folder when [`RUN_DIR_VARIABLE`] is unset or empty.
 pub const DEFAULT_RUN_DIR: &str = "/run/memwarden";
 
+/// The only part of the run folder that a container is shown.
+pub const CLIENTS_FOLDER: &str = "clients";
+
 /// The clients' socket, relative to the run folder.
-pub const CLIENT_SOCKET: &str = "client.sock";
+pub const CLIENT_SOCKET: &str = "clients/socket";
 
 /// Exists in the run folder while a gate that refuses is pinned in the kernel.
-pub const REFUSING_GATE_MARK: &str = "gate-refuses";
+pub const REFUSING_GATE_MARK: &str = "clients/gate-refuses";
 
 /// Exists in the run folder once `memwarden uninstall` has set the preloads free.
-pub const UNINSTALLED_MARK: &str = "uninstalled";
+pub const UNINSTALLED_MARK: &str = "clients/uninstalled";

@@ -6,12 +6,27 @@ mod machine;
 
 mod breaches;
 mod commands;
+mod gates;
+mod host;
 mod leases;
 mod metrics;
+mod operations;
+mod pods;
+mod preload;
 mod traces;
 
 fn main() {
-    let cases =
-        [breaches::cases(), commands::cases(), leases::cases(), metrics::cases(), traces::cases()];
+    let cases = [
+        breaches::cases(),
+        commands::cases(),
+        leases::cases(),
+        metrics::cases(),
+        traces::cases(),
+        preload::cases(),
+        gates::cases(),
+        pods::cases(),
+        operations::cases(),
+        host::cases(),
+    ];
     harness::main(cases.into_iter().flatten().collect());
 }

@@ -1,8 +1,10 @@
 //! The project's chores: `cargo xtask --help`.
 
 mod build;
+mod bundle;
 mod ebpf;
 mod fixtures;
+mod guest;
 mod shell;
 mod test;
 
@@ -22,6 +24,10 @@ enum Task {
     /// Build the programs that the end-to-end tests run, and print their folder
     #[command(hide = true)]
     Stage,
+    /// Run tests on Debian's kernels, in QEMU
+    Guest(guest::Options),
+    /// Make the folder that checks memwarden on a machine with a real GPU
+    GpuBundle(bundle::Options),
     /// Make release builds in target/dist
     Dist,
     /// Rebuild the checked-in eBPF object, setting up its toolchain first
@@ -37,6 +43,8 @@ fn main() -> Result<()> {
         Task::Demo => test::demo(),
         Task::Test { filter } => test::test(filter.as_deref()),
         Task::Stage => test::stage().map(|folder| println!("{}", folder.display())),
+        Task::Guest(options) => guest::run(&options),
+        Task::GpuBundle(options) => bundle::run(&options),
         Task::Dist => build::dist().map(drop),
         Task::Ebpf { check } => ebpf::rebuild(check),
     }

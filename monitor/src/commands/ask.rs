@@ -10,7 +10,7 @@ use crate::run_dir::RunDir;
 use crate::views::table;
 
 /// The control socket for its owner, and for anyone else the one that shows their own tenant.
-fn connect() -> Result<Connection> {
+pub fn connect() -> Result<Connection> {
     let run_dir = RunDir::from_environment();
     let folder = run_dir.path().display();
     match Connection::open(&run_dir.control_socket())

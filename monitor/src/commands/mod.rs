@@ -3,8 +3,10 @@
 pub mod ask;
 mod child;
 pub mod doctor;
+pub mod manual;
 pub mod run;
 pub mod serve;
+pub mod top;
 pub mod uninstall;
 
 use std::io::{ErrorKind, Write};

@@ -65,7 +65,11 @@ pub fn run(options: &RunOptions) -> Result<u8> {
     let report = options.report.as_deref().map(Report::open).transpose()?;
     let notices = follow(socket.clone());
     if let Some(listener) = listener {
-        http::spawn(listener, &socket)?;
+        http::spawn(
+            listener,
+            &socket,
+            tokio::sync::watch::channel(crate::views::metrics::Options::default()).1,
+        )?;
     }
 
     let mut variables = vec![(RUN_DIR_VARIABLE, run_dir.path().into())];

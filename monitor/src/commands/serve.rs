@@ -30,7 +30,10 @@ pub fn serve(options: &ServeOptions) -> Result<()> {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let (address, (gate, notes)) = (listener.local_addr()?, monitor.describe());
-        http::spawn(listener, &run_dir.control_socket())?;
+        let (_metrics, metrics) = tokio::sync::watch::channel(config.metrics.clone());
+        let (_containers, containers) = tokio::sync::watch::channel(config.containers.clone());
+        http::spawn(listener, &run_dir.control_socket(), metrics)?;
+        crate::containers::spawn(containers, &run_dir)?;
         for note in notes {
             tracing::warn!("{note}");
         }

@@ -91,11 +91,13 @@ impl Node {
             index,
             uuid: state.card.uuid_text.clone(),
             total_bytes: state.card.total_bytes,
+            unowned_bytes: None,
             used_bytes: state.used_bytes.filter(|_| nvml_answered && matches!(sight, Sight::All)),
         };
         Document {
             version: document::VERSION,
             gate: in_use.unwrap_or(self.own_gate()),
+            mode: document::Mode::Enforce,
             notes,
             driver_version: self.driver.clone().ok(),
             gaps: self
@@ -139,6 +141,7 @@ impl Node {
                 managed_bytes: sum(gpu, Holding::managed),
                 refusals: budget.refusals,
                 breaches: budget.breaches,
+                would_refuse: 0,
             }
         };
         document::Tenant {
@@ -151,6 +154,15 @@ impl Node {
             frozen: tenant.frozen,
             breaches: tenant.budgets.iter().map(|budget| budget.breaches).sum(),
             pinned_bytes: None,
+            pinned_limit_bytes: None,
+            pinned_unmapped_bytes: None,
+            host_bytes: None,
+            host_peak_bytes: None,
+            host_limit_bytes: None,
+            pod: None,
+            mode: document::Mode::Enforce,
+            ended: false,
+            wants_compute_limit: false,
             gpus: tenant.budgets.iter().zip(&self.cards).enumerate().map(budget).collect(),
             processes: tenant.members().filter_map(|pid| self.describe_process(pid)).collect(),
         }

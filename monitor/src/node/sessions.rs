@@ -145,6 +145,9 @@ impl Monitor {
                 self.reach_driver().await;
                 Ok(Answer::Done(Vec::new()))
             }
+            Request::Bind(_) | Request::Events { .. } | Request::Node => {
+                bail!("this build does not know that request")
+            }
             Request::Stop if is_operator => {
                 socket.answer(&Answer::Done(Vec::new())).await?;
                 self.stop();

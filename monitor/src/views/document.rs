@@ -15,6 +15,8 @@ pub struct Document {
     pub version: u32,
     /// The weakest in use.
     pub gate: Gate,
+    /// What a new container or a rule's new tenant gets, unless its namespace says otherwise.
+    pub mode: Mode,
     /// Each way in which the monitor is weaker than it could be, with the cause.
     pub notes: Vec<String>,
     pub driver_version: Option<String>,
@@ -24,22 +26,53 @@ pub struct Document {
     pub tenants: Vec<Tenant>,
 }
 
+/// An audited tenant gets no preload, no refusal and no signal. What would have happened is counted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Mode {
+    Audit,
+    #[default]
+    Enforce,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pod {
+    pub namespace: String,
+    pub name: String,
+    pub container: String,
+    pub uid: String,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Card {
     pub index: Gpu,
     pub uuid: String,
     pub total_bytes: u64,
     pub used_bytes: Option<u64>,
+    /// The part of that which no tenant holds.
+    pub unowned_bytes: Option<u64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Tenant {
     pub name: String,
     pub parent: Option<String>,
+    pub pod: Option<Pod>,
+    pub mode: Mode,
+    /// It has no processes left, and is shown a little longer so that its last figures are scraped.
+    pub ended: bool,
+    /// Whether it asks for a compute limit, which memwarden does not enforce.
+    pub wants_compute_limit: bool,
     pub on_breach: Policy,
     pub frozen: bool,
     pub breaches: u64,
     pub pinned_bytes: Option<u64>,
+    pub pinned_limit_bytes: Option<u64>,
+    /// Page-locked buffers that were unmapped while registered. Unknown unless they are watched.
+    pub pinned_unmapped_bytes: Option<u64>,
+    pub host_bytes: Option<u64>,
+    pub host_peak_bytes: Option<u64>,
+    pub host_limit_bytes: Option<u64>,
     pub gpus: Vec<Budget>,
     pub processes: Vec<Process>,
 }
@@ -59,6 +92,8 @@ pub struct Budget {
     pub managed_bytes: u64,
     pub refusals: u64,
     pub breaches: u64,
+    /// How often an audited tenant has grown past its limit.
+    pub would_refuse: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

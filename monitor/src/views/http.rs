@@ -23,7 +23,11 @@ pub fn bind(address: SocketAddr) -> Result<TcpListener> {
 }
 
 /// Serves until the program ends, with what the monitor at `socket` shows this process.
-pub fn spawn(listener: TcpListener, socket: &Path) -> Result<()> {
+pub fn spawn(
+    listener: TcpListener,
+    socket: &Path,
+    _options: tokio::sync::watch::Receiver<metrics::Options>,
+) -> Result<()> {
     let route = |render: fn(&Document) -> Result<String>| {
         let socket = socket.to_owned();
         get(async move || {

@@ -7,6 +7,11 @@ use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricT
 
 use super::document::{Budget, Document};
 
+/// The `[metrics]` table of the config file.
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Options {}
+
 type Labels<'a> = &'a [(&'a str, &'a str)];
 
 /// Each family's name after `memwarden_`, and its help. One that ends in `_total` is a counter.

@@ -1,6 +1,7 @@
 //! How the monitor's one document is shown: as JSON, a table, or metrics.
 
 pub mod document;
+pub mod event;
 pub mod http;
 pub mod metrics;
 pub mod table;

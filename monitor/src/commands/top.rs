@@ -1,0 +1,5 @@
+//! `memwarden top`.
+
+pub fn top() -> anyhow::Result<()> {
+    anyhow::bail!("this build has no top")
+}

@@ -1,0 +1,1 @@
+//! Tells registration caches when memory has changed.

@@ -1,0 +1,5 @@
+use crate::harness::Case;
+
+pub fn cases() -> Vec<Case> {
+    Vec::new()
+}
