@@ -44,7 +44,7 @@ pub fn tell(gpu: Gpu, kind: Kind, bytes: u64) {
 }
 
 fn request(gpu: Gpu, kind: Kind, bytes: u64, own_limit: u64) -> Request {
-    Request { kind, slot: gpu.number.into(), sequence: 0, bytes, own_limit }
+    Request { own_limit, ..Request::new(kind, gpu.number.into(), bytes) }
 }
 
 fn wants_memory(kind: Kind) -> bool {

@@ -3,7 +3,7 @@
 use core::sync::atomic::Ordering::SeqCst;
 use core::sync::atomic::{AtomicI32, AtomicU64};
 
-use memwarden_protocol::message::{self, Kind, NO_LIMIT, Reply, Request};
+use memwarden_protocol::message::{self, Kind, Reply, Request};
 use memwarden_protocol::page::Page;
 use memwarden_protocol::{CLIENT_SOCKET, UNINSTALLED_MARK};
 use zerocopy::{FromZeros, IntoBytes};
@@ -112,13 +112,7 @@ impl Link {
 fn connect(run_dir: &RunDir, page: &Page) -> Option<Fd> {
     let socket = run_dir.with(CLIENT_SOCKET, Fd::connect)??;
     let address = core::ptr::from_ref(page).addr() as u64;
-    let hello = Request {
-        kind: Kind::HELLO,
-        slot: message::VERSION,
-        sequence: 0,
-        bytes: address,
-        own_limit: NO_LIMIT,
-    };
+    let hello = Request::new(Kind::HELLO, message::VERSION, address);
     if socket.send(hello.as_bytes(), PAGE_FILE.get()).is_err() {
         socket.close();
         return None;

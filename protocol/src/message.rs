@@ -40,6 +40,21 @@ impl Kind {
     pub const FREED: Self = Self(10);
     /// The driver failed in an odd way. The answer is a refusal if the gate caused that.
     pub const EXPLAIN: Self = Self(11);
+    /// Asks whose pid `bytes` is, as the process's NVML gave it. For a process of the same tenant
+    /// the answer is a grant, and `used` is its pid as the asker knows it.
+    pub const IDENTIFY: Self = Self(12);
+    /// Comes with the process's userfaultfd, once on each connection, and is followed by a
+    /// `REGISTERED` for each range that is registered already.
+    pub const WATCHING: Self = Self(13);
+    /// The `bytes` at `address` are pinned by `cuMemHostRegister`. It may be said twice.
+    pub const REGISTERED: Self = Self(14);
+    /// The range that starts at `address` is pinned no more.
+    pub const UNREGISTERED: Self = Self(15);
+    /// The range at `address` is registered but cannot be watched. `bytes` is the `errno`.
+    pub const UNWATCHED: Self = Self(16);
+    /// The `bytes` at `address` were unmapped, moved or discarded, and the standby reader took that
+    /// event in the monitor's stead. They need not be registered ones.
+    pub const UNMAPPED: Self = Self(17);
 }
 
 /// From the preload.
@@ -55,6 +70,15 @@ pub struct Request {
     pub bytes: u64,
     /// The limit in the process's own environment. It can only narrow.
     pub own_limit: u64,
+    /// Where a range of host memory starts, where that applies.
+    pub address: u64,
+}
+
+impl Request {
+    /// One that asks for no reply and narrows no limit.
+    pub const fn new(kind: Kind, slot: u32, bytes: u64) -> Self {
+        Self { kind, slot, sequence: 0, bytes, own_limit: NO_LIMIT, address: 0 }
+    }
 }
 
 /// The monitor's decision.
@@ -83,12 +107,27 @@ pub struct Reply {
     pub limit: u64,
     /// The limit less what the process could still get.
     pub used: u64,
+    /// What holds for the process, whichever slot it asked about: the `Reply::*_PINNED` bits.
+    pub flags: u64,
 }
 
 impl Reply {
+    /// The process is to hand over a userfaultfd, and report what it registers.
+    pub const WATCHES_PINNED: u64 = 1;
+    /// A limit on pinned memory applies, so none is to be had on trust while the monitor is away.
+    pub const LIMITS_PINNED: u64 = 2;
+
     /// A verdict that says nothing of limits.
     pub const fn bare(verdict: Verdict) -> Self {
-        Self { sequence: 0, verdict, gpu_index: 0, gpu_count: 0, limit: NO_LIMIT, used: 0 }
+        Self {
+            sequence: 0,
+            verdict,
+            gpu_index: 0,
+            gpu_count: 0,
+            limit: NO_LIMIT,
+            used: 0,
+            flags: 0,
+        }
     }
 }
 
@@ -98,16 +137,18 @@ mod tests {
 
     #[test]
     fn version_1_keeps_its_bytes() {
-        let request = Request { kind: Kind::ASK, slot: 2, sequence: 5, bytes: 6, own_limit: 7 };
-        assert_eq!(request.as_bytes(), [2_u64 << 32 | 3, 5, 6, 7].as_bytes());
+        let request =
+            Request { sequence: 5, own_limit: 7, address: 8, ..Request::new(Kind::ASK, 2, 6) };
+        assert_eq!(request.as_bytes(), [2_u64 << 32 | 3, 5, 6, 7, 8].as_bytes());
         let reply = Reply {
             sequence: 5,
             gpu_index: 1,
             gpu_count: 8,
             limit: 6,
             used: 7,
+            flags: 3,
             ..Reply::bare(Verdict::REFUSED)
         };
-        assert_eq!(reply.as_bytes(), [5_u64, 8 << 48 | 1 << 32 | 2, 6, 7].as_bytes());
+        assert_eq!(reply.as_bytes(), [5_u64, 8 << 48 | 1 << 32 | 2, 6, 7, 3].as_bytes());
     }
 }

@@ -26,14 +26,21 @@ pub const UNIT_BYTES: u64 = 4096;
 /// take between growth that the preload does not see and the monitor's answer to it.
 pub const KEPT_BYTES: u64 = 128 * MIB;
 
+/// Pinned host memory is charged as one more device, with this for its UUID. No other witness
+/// sees it, so its slot has only the lease, `held` and `high` to read.
+pub const HOST: Uuid = Uuid(*b"memwarden-pinned");
+
+/// A slot for each GPU, and one for [`HOST`]. They are taken in the order of first use.
+pub const MAX_SLOTS: usize = MAX_GPUS + 1;
+
 /// The whole page. Every bit pattern is valid, and none is trusted by the monitor.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 #[repr(C)]
 pub struct Page {
     pub magic: AtomicU64,
     /// How many slots are in use. A slot's UUID is written before this grows.
     pub slot_count: AtomicU64,
-    pub slots: [Slot; MAX_GPUS],
+    pub slots: [Slot; MAX_SLOTS],
 }
 
 /// One process's dealings with one GPU.
