@@ -12,7 +12,9 @@ const KILLED: i32 = 137;
 
 pub fn cases() -> Vec<Case> {
     vec![
-        case!(a_raw_client_is_counted_exactly_and_stopped_at_the_ceiling).under(EBPF_GATES),
+        case!(a_raw_client_is_counted_exactly_and_stopped_at_the_ceiling)
+            .under(EBPF_GATES)
+            .in_every_guest(),
         case!(only_the_process_that_grew_is_killed).under(SIGNALLING_GATES),
         case!(a_frozen_tenant_thaws_when_its_limit_is_raised).under(SIGNALLING_GATES),
         case!(a_signal_ends_a_frozen_tenant).under(SIGNALLING_GATES),
@@ -136,7 +138,7 @@ fn closing_the_file_frees_its_memory(world: &World) {
 
 fn a_job_that_starts_again_at_once_is_not_killed(world: &World) {
     let mut job = world.job("--gpu-memory 2G");
-    for _ in 0..10 {
+    for _ in 0..world.rounds(10, 3) {
         assert_eq!(rogue_asking(&mut job, NO_PRELOAD, 1536 * MIB).reply().unwrap()[0], 0);
     }
     assert_eq!([job.figure("breaches"), job.figure("refusals")], [0, 0]);

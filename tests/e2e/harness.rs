@@ -1,4 +1,9 @@
 //! Runs each case under each gate that it is for, and skips what the machine cannot do.
+//!
+//! The gates that refuse are tested in guests. Emulation is slow, so a case runs in only one of
+//! them unless it asks for all.
+
+mod guest;
 
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
@@ -10,23 +15,30 @@ use memwarden_tests::job::Job;
 use memwarden_tests::serve::Serve;
 use rustix::process::{Pid, Signal};
 
+use self::guest::{GUESTS, Guest};
 use crate::machine::{self, Need};
 
 /// Ends a test that hangs.
 const TIME_LIMIT: Duration = Duration::from_mins(15);
 
-/// The gates that this machine is to be tested under. The guests name theirs.
-const GATES_VARIABLE: &str = "MEMWARDEN_TEST_GATES";
-const HOST_GATES: &str = "trace,poll";
+/// Variables that hold lists, and their defaults: the gates to test outside the guests, and where
+/// to run (`host`, `guests` or `every-guest`).
+const HOST_GATES: [&str; 2] = ["MEMWARDEN_TEST_GATES", "driver,trace,poll"];
+const PLACES: [&str; 2] = ["MEMWARDEN_TEST_PLACES", "host"];
+/// In a guest, the version of its kernel.
+const GUEST_VARIABLE: &str = "MEMWARDEN_TEST_GUEST";
 
 pub const EVERY_GATE: &[&str] = &["lsm", "fmod-ret", "trace", "poll"];
 pub const EBPF_GATES: &[&str] = &["lsm", "fmod-ret", "trace"];
+/// Those that refuse in the kernel.
+pub const REFUSING_GATES: &[&str] = &["lsm", "fmod-ret"];
 /// Those under which a breach happens, and the policy acts.
 pub const SIGNALLING_GATES: &[&str] = &["trace", "poll"];
 
 /// What a test runs under.
 pub struct World {
     pub gate: String,
+    is_emulated: bool,
 }
 
 impl World {
@@ -36,6 +48,11 @@ impl World {
 
     pub fn serve(&self) -> Serve {
         Serve::start(&format!("--gate {}", self.gate))
+    }
+
+    /// How often to repeat something: fewer times in a guest, which is some twenty times slower.
+    pub fn rounds(&self, on_host: u64, in_guest: u64) -> u64 {
+        if self.is_emulated { in_guest } else { on_host }
     }
 }
 
@@ -47,6 +64,14 @@ pub struct Case {
     /// The simulator's options, or `None` for no simulator.
     simulator: Option<&'static str>,
     needs: Vec<Need>,
+    reach: Reach,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Reach {
+    OneGuest,
+    EveryGuest,
+    OnlyInGuest,
 }
 
 macro_rules! case {
@@ -64,6 +89,7 @@ impl Case {
             gates: &[],
             simulator: Some(""),
             needs: Vec::new(),
+            reach: Reach::OneGuest,
         }
     }
 
@@ -84,11 +110,55 @@ impl Case {
         self
     }
 
-    fn trial(&self, gate: &'static str) -> Trial {
-        let name =
-            if gate == "auto" { self.name.clone() } else { format!("{}[{gate}]", self.name) };
-        let needs = self.needs.iter().copied().chain((gate != "auto").then_some(Need::Gate(gate)));
-        let lacks: Vec<_> = needs.filter_map(|need| Some((need, need.lack()?))).collect();
+    /// For what depends on the kernel's version or on its list of LSMs.
+    pub fn in_every_guest(self) -> Self {
+        Self { reach: Reach::EveryGuest, ..self }
+    }
+
+    /// For what must not touch this machine. It runs as root, in a guest booted for it alone.
+    #[allow(dead_code, reason = "no case needs it yet")]
+    pub fn only_in_guest(self) -> Self {
+        Self { reach: Reach::OnlyInGuest, ..self }
+    }
+
+    fn trials(&self) -> Vec<Trial> {
+        let own_gates = if self.gates.is_empty() { &["auto"] } else { self.gates };
+        if self.reach == Reach::OnlyInGuest {
+            let guest = |gate| GUESTS.iter().rfind(|guest| guest.has(gate)).or(GUESTS.last());
+            return own_gates.iter().map(|gate| self.trial(gate, guest(gate))).collect();
+        }
+        let on_host = own_gates
+            .iter()
+            .filter(|gate| lists(PLACES, "host") && (**gate == "auto" || lists(HOST_GATES, gate)))
+            .map(|gate| (*gate, None));
+        let is_wide = self.reach == Reach::EveryGuest || lists(PLACES, "every-guest");
+        let gates = own_gates.iter().filter(|gate| is_wide || REFUSING_GATES.contains(gate));
+        let mut in_guests: Vec<_> = gates
+            .flat_map(|gate| GUESTS.iter().filter(|g| g.has(gate)).map(|g| (*gate, Some(g))))
+            .filter(|_| lists(PLACES, "guests") || lists(PLACES, "every-guest"))
+            .collect();
+        if !is_wide && !in_guests.is_empty() {
+            // The name decides, so that a new case moves no other.
+            let choice = self.name.bytes().map(usize::from).sum::<usize>() % in_guests.len();
+            in_guests = vec![in_guests[choice]];
+        }
+        on_host.chain(in_guests).map(|(gate, guest)| self.trial(gate, guest)).collect()
+    }
+
+    fn trial(&self, gate: &'static str, guest: Option<&'static Guest>) -> Trial {
+        let name = match (gate, guest) {
+            (_, Some(guest)) => format!("{}[{gate} on {}]", self.name, guest.kernel),
+            ("auto", None) => self.name.clone(),
+            (_, None) => format!("{}[{gate}]", self.name),
+        };
+        let mut needs = self.needs.clone();
+        if let Some(guest) = guest {
+            needs.retain(|need| !matches!(need, Need::Root | Need::Nodes | Need::Gate(_)));
+            needs.extend(guest.needs());
+        } else if gate != "auto" {
+            needs.push(Need::Gate(gate));
+        }
+        let lacks: Vec<_> = needs.iter().filter_map(|need| Some((need, need.lack()?))).collect();
         match lacks.first() {
             Some((_, cause))
                 if std::env::var_os("CI").is_some()
@@ -102,10 +172,18 @@ impl Case {
             }
             None => {
                 let (case, simulator) = (self.name.clone(), self.simulator);
-                Trial::test(name, move || run_apart(&case, gate, simulator))
+                let is_alone = self.reach == Reach::OnlyInGuest;
+                Trial::test(name, move || match guest {
+                    Some(guest) => guest.run(&case, gate, is_alone),
+                    None => run_apart(&case, gate, simulator),
+                })
             }
         }
     }
+}
+
+fn lists([variable, default]: [&str; 2], item: &str) -> bool {
+    std::env::var(variable).as_deref().unwrap_or(default).split(',').any(|listed| listed == item)
 }
 
 fn run_apart(case: &str, gate: &str, simulator: Option<&str>) -> Result<(), Failed> {
@@ -146,22 +224,29 @@ fn run_apart(case: &str, gate: &str, simulator: Option<&str>) -> Result<(), Fail
 
 pub fn main(cases: Vec<Case>) {
     if let [_, flag, name, gate] = &std::env::args().collect::<Vec<_>>()[..]
-        && flag == "--case"
+        && matches!(flag.as_str(), "--case" | "--apart")
     {
         let case = cases.into_iter().find(|case| case.name == *name).unwrap();
-        return (case.body)(&World { gate: gate.clone() });
+        if flag == "--case" {
+            let is_emulated = std::env::var_os(GUEST_VARIABLE).is_some();
+            return (case.body)(&World { gate: gate.clone(), is_emulated });
+        }
+        machine::prepare();
+        let outcome = run_apart(name, gate, case.simulator);
+        machine::clean_up();
+        if let Err(failure) = outcome {
+            eprintln!("{}", failure.message().unwrap_or_default());
+            std::process::exit(1);
+        }
+        return;
     }
     machine::prepare();
-    let chosen = std::env::var(GATES_VARIABLE).ok();
-    let is_chosen =
-        |gate: &&str| chosen.as_deref().unwrap_or(HOST_GATES).split(',').any(|name| name == *gate);
-    let trials = cases.iter().flat_map(|case| {
-        let auto = (case.gates.is_empty() && chosen.is_none()).then_some("auto");
-        case.gates.iter().copied().filter(is_chosen).chain(auto).map(|gate| case.trial(gate))
-    });
-    let trials = trials.collect();
-    eprintln!("{}", machine::summary());
+    let trials = cases.iter().flat_map(Case::trials).collect();
+    if lists(PLACES, "host") {
+        eprintln!("{}", machine::summary());
+    }
     let conclusion = libtest_mimic::run(&Arguments::from_args(), trials);
+    GUESTS.iter().for_each(Guest::shut_down);
     machine::clean_up();
     conclusion.exit();
 }
