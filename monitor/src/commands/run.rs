@@ -139,6 +139,7 @@ fn find_monitor(gate: Choice) -> Result<(RunDir, Option<TempDir>)> {
     })?;
     std::fs::set_permissions(&folder, Permissions::from_mode(0o755))?;
     let run_dir = RunDir::new(folder.path());
+    drop(run_dir.claim()?);
     let (ready, started) = mpsc::channel();
     let options = Options { run_dir: run_dir.clone(), gate, lasting: false };
     let thread = std::thread::Builder::new().name("monitor".into()).spawn(move || {
