@@ -13,7 +13,7 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
 
 use crate::gate::Gate;
-use crate::ledger::{Pid, Policy};
+use crate::ledger::Policy;
 use crate::limits::{Environment, Limit};
 use crate::views::document::{Document, Mode, Pod};
 use crate::views::event::{Event, Filter};
@@ -31,6 +31,11 @@ pub enum Request {
     /// The owner's command has ended. The answer is the report.
     End,
     Status,
+    /// As `Status`, with the tenants that have ended since the last of these.
+    Scrape,
+    Mode {
+        mode: Mode,
+    },
     Limit {
         name: String,
         limits: Vec<Limit>,
@@ -68,8 +73,8 @@ pub struct Binding {
     /// A name that is taken gets a number.
     pub name: String,
     pub pod: Option<Pod>,
-    /// The container's first process, which finds its cgroup.
-    pub pid: Pid,
+    /// Its cgroup, as `/proc/PID/cgroup` spells it for the monitor.
+    pub cgroup: String,
     /// One for each of the document's cards.
     pub limits: Vec<Option<u64>>,
     pub pinned_limit: Option<u64>,
@@ -125,10 +130,15 @@ impl Connection {
     }
 
     pub fn ask(&mut self, request: &Request) -> Result<Answer> {
+        self.send(request)?;
+        self.receive()
+    }
+
+    /// [`Connection::wait`] gives the answers.
+    pub fn send(&mut self, request: &Request) -> Result<()> {
         let packet = serde_json::to_vec(request)?;
         ensure!(packet.len() <= PACKET_BYTES, "the request is longer than {PACKET_BYTES} bytes");
-        self.0.get_mut().write_all(&packet).context("the monitor has hung up")?;
-        self.receive()
+        self.0.get_mut().write_all(&packet).context("the monitor has hung up")
     }
 
     /// Returns the warnings.

@@ -6,9 +6,11 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 
+use crate::commands::events::parse_time;
 use crate::gate::Choice;
 use crate::ledger::Policy;
 use crate::limits::{self, Limit};
+use crate::views::document::Mode;
 
 /// Holds each tenant of a shared GPU node to its memory limit, and shows who holds what.
 ///
@@ -33,6 +35,10 @@ pub enum Command {
     },
     /// Watch GPUs, tenants and processes, with their recent history
     Top,
+    /// Show refusals and breaches, with who held what at that moment
+    Events(EventsOptions),
+    /// Only report what limits would do, or enforce them
+    Mode { mode: Mode },
     /// Change a running tenant's limit
     Limit {
         name: String,
@@ -89,7 +95,7 @@ pub struct RunOptions {
 
 #[derive(Args)]
 pub struct ServeOptions {
-    /// A TOML file; flags take precedence over it
+    /// A TOML file, read again on SIGHUP; flags take precedence over it
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
     /// Serve /metrics and /healthz here [default: 127.0.0.1:9747]
@@ -98,6 +104,25 @@ pub struct ServeOptions {
     /// Insist on one gate: driver, lsm, fmod-ret, trace or poll [default: auto]
     #[arg(long, value_name = "auto|GATE")]
     pub gate: Option<Choice>,
+}
+
+#[derive(Args)]
+pub struct EventsOptions {
+    /// Go on showing events as they happen
+    #[arg(long, short, conflicts_with = "until")]
+    pub follow: bool,
+    /// One line of JSON for each event
+    #[arg(long)]
+    pub json: bool,
+    /// Only this tenant's, or those of a NAMESPACE or a NAMESPACE/POD
+    #[arg(long, value_name = "NAME")]
+    pub tenant: Option<String>,
+    /// Only from this time on: 2h, 2026-03-01 or "2026-03-01 14:30"
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    pub since: Option<jiff::Timestamp>,
+    /// Only up to this time
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    pub until: Option<jiff::Timestamp>,
 }
 
 /// `HOST:PORT`, or `:PORT` for every interface, as Prometheus's exporters take it.

@@ -28,6 +28,19 @@ impl FromStr for Limit {
     }
 }
 
+impl Limit {
+    pub fn applies_to(&self, cards: &[Card]) -> bool {
+        self.gpu.as_deref().is_none_or(|name| find(cards, name).is_ok())
+    }
+}
+
+pub const DEFAULT_GRACE_BYTES: u64 = 256 * MIB;
+
+/// A limit on host memory, where a share of the card means nothing.
+pub fn parse_host_limit(text: &str) -> Result<u64, SizeError> {
+    Size::parse_limit(text.as_bytes())?.bytes()
+}
+
 pub fn parse_grace(text: &str) -> Result<u64, SizeError> {
     Size::parse(text.as_bytes())?.bytes()
 }
@@ -51,7 +64,7 @@ pub fn resolve(limits: &[Limit], cards: &[Card]) -> Result<Vec<Option<u64>>> {
         let size = Size::parse_limit(limit.size.as_bytes())?;
         if sizes.insert(gpu, size).is_some_and(|before| before != size) {
             bail!(
-                "--gpu-memory gives two limits for {}",
+                "there are two different limits for {}",
                 gpu.map_or("each GPU".into(), |gpu| format!("GPU {gpu}"))
             );
         }
@@ -119,6 +132,7 @@ mod tests {
         let card = |name: &str| Card {
             uuid: Uuid::default(),
             uuid_text: name.into(),
+            name: None,
             total_bytes: 8 << 30,
             has_mig: false,
         };
@@ -140,7 +154,7 @@ mod tests {
         );
         assert_eq!(
             on_two_cards(&["0=1G", "GPU-a=2G"]).unwrap_err(),
-            "--gpu-memory gives two limits for GPU 0"
+            "there are two different limits for GPU 0"
         );
     }
 }

@@ -9,10 +9,12 @@ mod commands;
 mod config;
 mod containers;
 mod gate;
+mod journal;
 mod ledger;
 mod library;
 mod limits;
 mod node;
+mod rules;
 mod run_dir;
 mod sources;
 mod tenants;
@@ -42,6 +44,8 @@ fn main() -> ExitCode {
         Command::Status { json } => commands::ask::status(json).map(|()| 0),
         Command::Limit { name, gpu_memory } => commands::ask::limit(name, gpu_memory).map(|()| 0),
         Command::Doctor { json } => commands::doctor::doctor(json),
+        Command::Events(options) => commands::events::events(&options).map(|()| 0),
+        Command::Mode { mode } => commands::ask::mode(mode).map(|()| 0),
         Command::Top => commands::top::top().map(|()| 0),
         Command::Profile(options) => memwarden_profile::run(&options),
         Command::Hook(options) => containers::hook(&options).map(|()| 0),

@@ -9,6 +9,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use memwarden_protocol::{CLIENT_SOCKET, CLIENTS_FOLDER, DEFAULT_RUN_DIR, RUN_DIR_VARIABLE};
 
+const DEFAULT_EVENTS_DIR: &str = "/var/lib/memwarden/events";
+
 #[derive(Clone, Debug)]
 pub struct RunDir(PathBuf);
 
@@ -40,6 +42,23 @@ impl RunDir {
 
     pub fn state_file(&self) -> PathBuf {
         self.0.join("state.json")
+    }
+
+    /// Leads to the folder of the events, so that they can be read while no monitor runs.
+    pub fn events_link(&self) -> PathBuf {
+        self.0.join("events")
+    }
+
+    /// By default the node's monitor keeps its events across reboots, and any other in its folder.
+    pub fn link_events(&self, chosen: Option<&Path>) -> Result<()> {
+        let is_default = self.0 == Path::new(DEFAULT_RUN_DIR);
+        let own = if is_default { DEFAULT_EVENTS_DIR.into() } else { self.0.join("events.d") };
+        let (folder, link) = (std::path::absolute(chosen.unwrap_or(&own))?, self.events_link());
+        // If this fails, the journal says so each time that it tries.
+        let _ = fs::create_dir_all(&folder);
+        let _ = fs::remove_file(&link);
+        std::os::unix::fs::symlink(folder, &link)
+            .with_context(|| format!("cannot make {}", link.display()))
     }
 
     /// Makes the folder if need be, and holds it against any other monitor until the file closes.

@@ -6,6 +6,7 @@ mod machine;
 
 mod breaches;
 mod commands;
+mod events;
 mod gates;
 mod host;
 mod leases;
@@ -13,6 +14,9 @@ mod metrics;
 mod operations;
 mod pods;
 mod preload;
+mod restarts;
+mod rules;
+mod service;
 mod traces;
 
 fn main() {
@@ -22,6 +26,10 @@ fn main() {
         leases::cases(),
         metrics::cases(),
         traces::cases(),
+        events::cases(),
+        restarts::cases(),
+        rules::cases(),
+        service::cases(),
         preload::cases(),
         gates::cases(),
         pods::cases(),

@@ -3,6 +3,7 @@
 //! All of it runs inside `memwarden-sim`, and panics when something does not go as it should.
 #![expect(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+pub mod group;
 pub mod job;
 pub mod puppet;
 pub mod raw;

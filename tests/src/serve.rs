@@ -1,10 +1,12 @@
 //! A running `memwarden serve`.
 
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
+use std::os::unix::net::UnixStream;
 use std::process::{Child, Command};
 
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::Signal;
 use serde_json::Value;
 use tempfile::NamedTempFile;
@@ -21,6 +23,22 @@ pub struct Serve {
 impl Serve {
     pub fn start(options: &str) -> Self {
         Self::start_from(memwarden(&format!("serve {options}")))
+    }
+
+    /// With this text as the file `config.toml`, in the current folder.
+    pub fn configured(options: &str, config: &str) -> Self {
+        fs::write("config.toml", config).unwrap();
+        Self::start(&format!("--config config.toml {options}"))
+    }
+
+    /// Has it read a new `config.toml`, and returns what it has logged of that.
+    pub fn reload(&self, config: &str) -> String {
+        let before = self.log().len();
+        fs::write("config.toml", config).unwrap();
+        self.signal(Signal::HUP);
+        let has_read = |log: &str| log.contains("reloaded") || log.contains("keeping the running");
+        crate::wait_until("it has read its config", || has_read(&self.log()[before..]));
+        self.log()[before..].into()
     }
 
     pub fn start_from(command: Command) -> Self {
@@ -78,6 +96,22 @@ impl Drop for Serve {
             eprintln!("log of memwarden serve:\n{}", self.log());
         }
     }
+}
+
+/// Sends a request of `monitor/src/api.rs` to a socket in the run folder, and returns the answer.
+pub fn request(socket: &str, request: &Value) -> Value {
+    let mut connection = connect(socket).unwrap();
+    connection.write_all(request.to_string().as_bytes()).unwrap();
+    let mut line = String::new();
+    BufReader::with_capacity(1 << 16, connection).read_line(&mut line).unwrap();
+    serde_json::from_str(&line).unwrap()
+}
+
+pub fn connect(socket: &str) -> std::io::Result<UnixStream> {
+    let end =
+        net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+    net::connect(&end, &SocketAddrUnix::new(crate::run_dir().join(socket))?)?;
+    Ok(end.into())
 }
 
 /// The body of a page that must be there.

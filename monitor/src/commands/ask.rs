@@ -1,4 +1,4 @@
-//! `status` and `limit`, which ask a running monitor.
+//! `status`, `limit` and `mode`, which ask a running monitor.
 
 use std::io::ErrorKind;
 
@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail};
 use crate::api::{Connection, Request};
 use crate::limits::Limit;
 use crate::run_dir::RunDir;
+use crate::views::document::Mode;
 use crate::views::table;
 
 /// The control socket for its owner, and for anyone else the one that shows their own tenant.
@@ -32,4 +33,9 @@ pub fn status(json: bool) -> Result<()> {
 
 pub fn limit(name: String, limits: Vec<Limit>) -> Result<()> {
     connect()?.order(&Request::Limit { name, limits }).map(drop)
+}
+
+pub fn mode(mode: Mode) -> Result<()> {
+    connect()?.order(&Request::Mode { mode })?.iter().for_each(crate::say);
+    Ok(())
 }

@@ -3,6 +3,7 @@
 pub mod ask;
 mod child;
 pub mod doctor;
+pub mod events;
 pub mod manual;
 pub mod run;
 pub mod serve;

@@ -141,7 +141,7 @@ fn find_monitor(gate: Choice) -> Result<(RunDir, Option<TempDir>)> {
     let run_dir = RunDir::new(folder.path());
     drop(run_dir.claim()?);
     let (ready, started) = mpsc::channel();
-    let options = Options { run_dir: run_dir.clone(), gate, lasting: false };
+    let options = Options { run_dir: run_dir.clone(), gate, lasting: None };
     let thread = std::thread::Builder::new().name("monitor".into()).spawn(move || {
         Monitor::run(options, async |_| {
             ready.send(())?;

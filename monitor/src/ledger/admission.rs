@@ -36,7 +36,7 @@ impl Ledger {
     ) -> impl Iterator<Item = (TenantId, u64)> {
         let chain = self.process(pid).into_iter().flat_map(|process| self.chain(process.tenant));
         chain.enumerate().filter_map(move |(depth, (id, tenant))| {
-            let budget = tenant.budgets.get(gpu)?;
+            let budget = tenant.enforced(gpu)?;
             let own = own_limit
                 .filter(|own| depth == 0 && budget.first_limit.is_none_or(|first| *own < first));
             Some((id, budget.limit.into_iter().chain(own).min()?))
@@ -175,14 +175,36 @@ impl Ledger {
     /// Lowering a limit kills no one: the ceiling stays above the use of this moment.
     /// Unless it is `trusted`, a change cannot raise the ceiling, or a tenant could climb by
     /// filling its grace and setting its limit again.
-    pub fn set_limit(&mut self, id: TenantId, gpu: Gpu, limit: u64, trusted: bool) {
+    pub fn set_limit(&mut self, id: TenantId, gpu: Gpu, limit: Option<u64>, trusted: bool) {
         let Some(budget) = self.budget_mut(id, gpu) else { return };
-        let before =
-            budget.limit.replace(limit).filter(|_| !trusted).map(|limit| limit.max(budget.floor));
+        let before = std::mem::replace(&mut budget.limit, limit)
+            .filter(|_| !trusted)
+            .map(|limit| limit.max(budget.floor));
         self.rest_ceiling_on_use(id, gpu);
         if let Some((budget, before)) = self.budget_mut(id, gpu).zip(before) {
             budget.floor = budget.floor.min(before);
         }
+    }
+
+    /// What a tenant held before it became one is no breach, whatever its limit.
+    pub fn spare(&mut self, id: TenantId, gpu: Gpu) {
+        self.rest_ceiling_on_use(id, gpu);
+        self.update(id, gpu, |holding| holding.judged = holding.judged.max(holding.used()));
+    }
+
+    /// An audited tenant's use and limit, if it has just passed that.
+    pub fn audit(&mut self, id: TenantId, gpu: Gpu) -> Option<(u64, u64)> {
+        self.tenant(id).filter(|tenant| tenant.audited)?;
+        let used = self.sum(id, gpu, Holding::used);
+        let budget = self.budget_mut(id, gpu)?;
+        let limit = budget.limit?;
+        // A peak may have come and gone between two looks.
+        let highest = if budget.would_refuse == 0 { used.max(budget.peak) } else { used };
+        let was_over = std::mem::replace(&mut budget.is_over, used > limit);
+        (highest > limit && !was_over).then(|| {
+            budget.would_refuse += 1;
+            (highest, limit)
+        })
     }
 
     fn rest_ceiling_on_use(&mut self, id: TenantId, gpu: Gpu) {
@@ -196,7 +218,7 @@ impl Ledger {
     /// admitted. Otherwise that can only fall, so nothing written in a page can raise it.
     pub(super) fn admit_what_fits(&mut self, outermost: TenantId, gpu: Gpu) {
         let within = |id| {
-            let limit = self.tenant(id).and_then(|tenant| tenant.budgets.get(gpu)?.limit);
+            let limit = self.tenant(id).and_then(|tenant| tenant.enforced(gpu)?.limit);
             (id, limit.is_none_or(|limit| self.sum(id, gpu, Holding::settled_commitment) <= limit))
         };
         let within: HashMap<_, _> = self.family(outermost).into_iter().map(within).collect();
@@ -224,7 +246,7 @@ impl Ledger {
     /// Whether leases must be taken back, because memory has grown outside them.
     pub fn is_overcommitted(&self, outermost: TenantId, gpu: Gpu) -> bool {
         self.family(outermost).into_iter().any(|id| {
-            let limit = self.tenant(id).and_then(|tenant| tenant.budgets.get(gpu)?.limit);
+            let limit = self.tenant(id).and_then(|tenant| tenant.enforced(gpu)?.limit);
             limit.is_some_and(|limit| self.sum(id, gpu, |holding| holding.commitment(0)) > limit)
         })
     }

@@ -21,7 +21,7 @@ pub use tenant::{Budget, Policy, Tenant};
 
 /// A pid in the monitor's namespace.
 pub type Pid = u32;
-/// An index in NVML's order.
+/// An index in NVML's order. The one after the last GPU stands for pinned host memory.
 pub type Gpu = usize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -51,6 +51,31 @@ impl Ledger {
         id
     }
 
+    /// Moves into a new tenant those of its siblings, and of its parent's own processes, that turn
+    /// out to lie within it.
+    pub fn enclose(
+        &mut self,
+        id: TenantId,
+        has_tenant: impl Fn(TenantId) -> bool,
+        has_process: impl Fn(Pid) -> bool,
+    ) {
+        let Some(parent) = self.tenant(id).map(|tenant| tenant.parent) else { return };
+        let mut members = Vec::new();
+        for (other, tenant) in &mut self.tenants {
+            if *other != id && tenant.parent == parent && has_tenant(*other) {
+                tenant.parent = Some(id);
+                members.extend(tenant.members());
+            }
+        }
+        for (pid, process) in &mut self.processes {
+            if Some(process.tenant) == parent && has_process(*pid) {
+                process.tenant = id;
+                members.push(*pid);
+            }
+        }
+        self.tenants.entry(id).and_modify(|tenant| tenant.members.extend(members));
+    }
+
     /// Its processes pass to the enclosing tenant, or are forgotten and returned.
     pub fn remove_tenant(&mut self, id: TenantId) -> Vec<Pid> {
         let Some(Tenant { parent, members, .. }) = self.tenants.remove(&id) else {
@@ -70,7 +95,7 @@ impl Ledger {
         forgotten
     }
 
-    /// In the order of their making, so that a tenant comes before those within it.
+    /// In the order of their making.
     pub fn tenants(&self) -> impl Iterator<Item = (TenantId, &Tenant)> {
         self.tenants.iter().map(|(id, tenant)| (*id, tenant))
     }
@@ -91,6 +116,18 @@ impl Ledger {
     pub fn chain(&self, id: TenantId) -> impl Iterator<Item = (TenantId, &Tenant)> {
         let entry = |id| self.tenant(id).map(|tenant| (id, tenant));
         std::iter::successors(entry(id), move |(_, tenant)| entry(tenant.parent?))
+    }
+
+    /// Each tenant, before those within it.
+    pub fn outside_in(&self) -> Vec<TenantId> {
+        let mut ids: Vec<_> = self.tenants.keys().copied().collect();
+        ids.sort_by_cached_key(|id| self.chain(*id).count());
+        ids
+    }
+
+    /// A tenant counts as within itself.
+    pub fn is_within(&self, id: TenantId, outer: TenantId) -> bool {
+        self.chain(id).any(|(above, _)| above == outer)
     }
 
     pub fn outermost(&self, id: TenantId) -> TenantId {

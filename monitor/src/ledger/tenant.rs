@@ -26,7 +26,9 @@ pub struct Tenant {
     pub policy: Policy,
     pub grace: u64,
     pub frozen: bool,
-    /// One for each GPU.
+    /// Its limits are only compared with its use.
+    pub audited: bool,
+    /// One for each GPU, and a last one for pinned host memory.
     pub budgets: Vec<Budget>,
     /// Its processes, and those of the tenants within it.
     pub(super) members: BTreeSet<Pid>,
@@ -45,6 +47,9 @@ pub struct Budget {
     pub peak: u64,
     pub refusals: u64,
     pub breaches: u64,
+    /// How often it has passed the limit while audited, and whether it is past it now.
+    pub would_refuse: u64,
+    pub is_over: bool,
     /// The size of the last context that was measured.
     pub context_bytes: u64,
 }
@@ -52,6 +57,10 @@ pub struct Budget {
 impl Budget {
     pub fn new(limit: Option<u64>) -> Self {
         Self { limit, first_limit: limit, ..Self::default() }
+    }
+
+    pub fn each(gpu_limits: Vec<Option<u64>>, pinned_limit: Option<u64>) -> Vec<Self> {
+        gpu_limits.into_iter().chain([pinned_limit]).map(Self::new).collect()
     }
 }
 
@@ -63,15 +72,37 @@ impl Tenant {
         grace: u64,
         budgets: Vec<Budget>,
     ) -> Self {
-        Self { name, parent, policy, grace, frozen: false, budgets, members: BTreeSet::new() }
+        Self {
+            name,
+            parent,
+            policy,
+            grace,
+            frozen: false,
+            audited: false,
+            budgets,
+            members: BTreeSet::new(),
+        }
     }
 
     pub fn members(&self) -> impl Iterator<Item = Pid> {
         self.members.iter().copied()
     }
 
+    /// Whether any of these limits is above the present one. `None` is no limit.
+    pub fn is_raised_by(&self, limits: &[(super::Gpu, Option<u64>)]) -> bool {
+        limits.iter().any(|(gpu, limit)| {
+            let before = self.budgets.get(*gpu).and_then(|budget| budget.limit);
+            before.is_some_and(|before| limit.is_none_or(|limit| limit > before))
+        })
+    }
+
+    /// Its budget, unless that is not enforced.
+    pub(super) fn enforced(&self, gpu: super::Gpu) -> Option<&Budget> {
+        self.budgets.get(gpu).filter(|_| !self.audited)
+    }
+
     pub fn ceiling(&self, gpu: super::Gpu) -> Option<u64> {
-        let budget = self.budgets.get(gpu)?;
+        let budget = self.enforced(gpu)?;
         Some(budget.limit?.max(budget.floor).saturating_add(self.grace))
     }
 }

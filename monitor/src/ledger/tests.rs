@@ -214,7 +214,7 @@ proptest! {
                 }
                 Step::Limit(level, limit) => {
                     world.revoke();
-                    world.ledger.set_limit(world.tenants[level], 0, limit, true);
+                    world.ledger.set_limit(world.tenants[level], 0, Some(limit), true);
                     prop_assert_eq!(world.poll(), []);
                 }
                 Step::Poll => {
@@ -264,7 +264,7 @@ fn a_lowered_ceiling_falls_with_use() {
     let mut world = World::new([1024, 1024], true);
     assert!(world.allocate(0, 400 * MIB) && world.allocate(0, 400 * MIB));
     world.revoke();
-    world.ledger.set_limit(world.tenants[0], 0, 100 * MIB, true);
+    world.ledger.set_limit(world.tenants[0], 0, Some(100 * MIB), true);
     let ceiling =
         |world: &World| world.ledger.tenant(world.tenants[0]).unwrap().ceiling(0).unwrap();
     assert_eq!(ceiling(&world), 800 * MIB + GRACE);
@@ -278,7 +278,7 @@ fn a_tenant_cannot_climb_by_setting_its_own_limit_again() {
     let mut world = World::new([1024, 1024], true);
     world.real(4, false).hidden = 1200 * MIB;
     world.poll();
-    world.ledger.set_limit(world.tenants[0], 0, 1000 * MIB, false);
+    world.ledger.set_limit(world.tenants[0], 0, Some(1000 * MIB), false);
     assert_eq!(world.ledger.tenant(world.tenants[0]).unwrap().ceiling(0), Some(1024 * MIB + GRACE));
 }
 
@@ -300,7 +300,7 @@ fn an_environment_can_lower_a_limit_and_never_raise_it() {
         [512, 1024, 4096].map(|own| world.ledger.view(0, 0, Some(own * MIB)).limit.unwrap() / MIB)
     };
     assert_eq!(limits(&world), [512, 1024, 1024]);
-    world.ledger.set_limit(world.tenants[0], 0, 2048 * MIB, true);
+    world.ledger.set_limit(world.tenants[0], 0, Some(2048 * MIB), true);
     assert_eq!(limits(&world), [512, 2048, 2048]);
 }
 

@@ -1,13 +1,15 @@
 //! Fills in the document that every view shows.
 
 use super::{CardState, Node};
-use crate::ledger::{Budget, Gpu, Holding, Tenant, TenantId};
-use crate::views::document::{self, Document};
+use crate::ledger::{Budget, Gpu, Holding, TenantId};
+use crate::views::document::{self, Document, Mode};
 
 /// Who is looking.
 #[derive(Clone, Copy)]
 pub enum Sight {
     All,
+    /// The node without its tenants.
+    Node,
     /// One tenant and those within it.
     Within(TenantId),
     /// As `Within`, with the processes that have ended.
@@ -32,6 +34,7 @@ impl Node {
                 .map(|cause| format!("the gate will not outlive the monitor: {cause}")),
         );
         notes.extend(self.store.iter().filter_map(|store| store.trouble.clone()));
+        notes.extend(self.journal.trouble());
         for (gpu, card) in self.cards.iter().enumerate() {
             notes.extend(card.trouble.clone());
             if card.only_reports() {
@@ -46,11 +49,11 @@ impl Node {
         self.catch_up();
         let is_shown = |id: &TenantId| match sight {
             Sight::All => true,
-            Sight::Within(top) | Sight::Report(top) => {
-                self.ledger.chain(*id).any(|(outer, _)| outer == top)
-            }
+            Sight::Node => false,
+            Sight::Within(top) | Sight::Report(top) => self.ledger.is_within(*id, top),
         };
-        let shown: Vec<_> = self.ledger.tenants().map(|(id, _)| id).filter(is_shown).collect();
+        let shown: Vec<_> = self.ledger.outside_in().into_iter().filter(is_shown).collect();
+        let sees_all = matches!(sight, Sight::All);
         // A reading has just done this.
         for id in shown.iter().filter(|_| !nvml_answered) {
             for gpu in self.gpus_of(*id) {
@@ -58,9 +61,10 @@ impl Node {
             }
         }
         let mut notes = self.notes();
-        if !nvml_answered {
+        if !nvml_answered && !matches!(sight, Sight::Node) {
             notes.push("NVML has not answered in time".into());
         }
+        notes.extend(sees_all.then(|| self.notes_on_rules()).into_iter().flatten());
         let mut tenants = Vec::new();
         for id in shown {
             for gpu in self.gpus() {
@@ -69,13 +73,13 @@ impl Node {
                     budget.peak = budget.peak.max(used);
                 }
             }
-            let Some((tenant, home)) = self.ledger.tenant(id).zip(self.homes.get(&id)) else {
+            let Some((mut described, home)) =
+                self.describe_tenant(id, nvml_answered).zip(self.homes.get(&id))
+            else {
                 continue;
             };
-            notes.extend(
-                home.weakness.iter().map(|cause| format!("tenant {:?}: {cause}", tenant.name)),
-            );
-            let mut described = self.describe_tenant(id, tenant, nvml_answered);
+            let remarks = home.papers.weakness.iter().chain(&home.papers.notes);
+            notes.extend(remarks.map(|note| format!("tenant {:?}: {note}", described.name)));
             if matches!(sight, Sight::Report(_)) {
                 described.processes.extend(home.departed.iter().cloned());
             }
@@ -84,20 +88,34 @@ impl Node {
             tenants.push(described);
         }
         // Whatever has been shown survives a restart.
-        self.save();
+        if !tenants.is_empty() {
+            self.save();
+        }
 
         let in_use = tenants.iter().flat_map(|tenant| &tenant.gpus).map(|gpu| gpu.gate).min();
-        let card = |(index, state): (Gpu, &CardState)| document::Card {
-            index,
-            uuid: state.card.uuid_text.clone(),
-            total_bytes: state.card.total_bytes,
-            unowned_bytes: None,
-            used_bytes: state.used_bytes.filter(|_| nvml_answered && matches!(sight, Sight::All)),
+        let card = |(index, state): (Gpu, &CardState)| {
+            let used_bytes = state.used_bytes.filter(|_| nvml_answered && sees_all);
+            let mut tops = tenants.iter().filter(|tenant| tenant.parent.is_none());
+            let unowned = |used| {
+                tops.try_fold(used, |left: u64, tenant| {
+                    Some(left.saturating_sub(tenant.gpus.get(index)?.driver_bytes?))
+                })
+            };
+            document::Card {
+                index,
+                uuid: state.card.uuid_text.clone(),
+                name: state.card.name.clone(),
+                total_bytes: state.card.total_bytes,
+                used_bytes,
+                unowned_bytes: used_bytes.and_then(unowned),
+            }
         };
+        let read_cards =
+            self.cards.iter().filter(|card| sees_all && nvml_answered && card.trouble.is_none());
         Document {
             version: document::VERSION,
             gate: in_use.unwrap_or(self.own_gate()),
-            mode: document::Mode::Enforce,
+            mode: self.mode.now,
             notes,
             driver_version: self.driver.clone().ok(),
             gaps: self
@@ -106,24 +124,32 @@ impl Node {
                 .as_ref()
                 .map(|kernel| kernel.gaps().map(|(cause, n)| (cause.into(), n)).collect()),
             cards: self.cards.iter().enumerate().map(card).collect(),
+            others: read_cards.flat_map(|card| card.others.iter().cloned()).collect(),
             tenants,
         }
     }
 
-    fn describe_tenant(
+    /// Adds the tenants that have ended since the last scrape, unless their names are in use again.
+    pub(super) fn add_ended(&mut self, document: &mut Document) {
+        let ended = self.ended.drain(..).map(|(_, tenant)| tenant);
+        document.tenants.extend(ended.filter(|tenant| self.ledger.named(&tenant.name).is_none()));
+    }
+
+    pub(super) fn describe_tenant(
         &self,
         id: TenantId,
-        tenant: &Tenant,
         nvml_answered: bool,
-    ) -> document::Tenant {
+    ) -> Option<document::Tenant> {
+        let (tenant, papers) = (self.ledger.tenant(id)?, &self.homes.get(&id)?.papers);
         let sum = |gpu, figure: fn(&Holding) -> u64| self.ledger.sum(id, gpu, figure);
         let budget = |(gpu, (budget, card)): (Gpu, (&Budget, &CardState))| {
             let mut holdings = self.ledger.holdings(id, gpu);
             let driver = holdings
                 .try_fold(0_u64, |sum, (_, holding)| Some(sum.saturating_add(holding.driver()?)));
             let driver = driver.filter(|_| nvml_answered && card.trouble.is_none());
-            let observed =
-                self.is_observed(id).then(|| sum(gpu, |holding| holding.observed().unwrap_or(0)));
+            let is_observed = self.is_observed(id)
+                && self.ledger.holdings(id, gpu).all(|(pid, _)| self.observes(pid));
+            let observed = is_observed.then(|| sum(gpu, |holding| holding.observed().unwrap_or(0)));
             let is_reported =
                 self.ledger.holdings(id, gpu).any(|(_, holding)| holding.is_preloaded());
             document::Budget {
@@ -141,10 +167,10 @@ impl Node {
                 managed_bytes: sum(gpu, Holding::managed),
                 refusals: budget.refusals,
                 breaches: budget.breaches,
-                would_refuse: 0,
+                would_refuse: budget.would_refuse,
             }
         };
-        document::Tenant {
+        Some(document::Tenant {
             name: tenant.name.clone(),
             parent: tenant
                 .parent
@@ -159,12 +185,12 @@ impl Node {
             host_bytes: None,
             host_peak_bytes: None,
             host_limit_bytes: None,
-            pod: None,
-            mode: document::Mode::Enforce,
+            pod: papers.pod.clone(),
+            mode: if tenant.audited { Mode::Audit } else { Mode::Enforce },
             ended: false,
-            wants_compute_limit: false,
+            wants_compute_limit: papers.wants_compute_limit,
             gpus: tenant.budgets.iter().zip(&self.cards).enumerate().map(budget).collect(),
             processes: tenant.members().filter_map(|pid| self.describe_process(pid)).collect(),
-        }
+        })
     }
 }

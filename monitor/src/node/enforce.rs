@@ -11,6 +11,7 @@ use rustix::process::Signal;
 use super::Node;
 use crate::gate::Gate;
 use crate::ledger::{Breach, CONTEXT_ALLOWANCE_BYTES, Gpu, Policy, Shortfall, TenantId};
+use crate::views::event::Kind;
 use crate::views::text::bytes;
 
 /// How far a backstop stands behind a gate that refuses. A tenant may fill that gate's ceiling
@@ -67,7 +68,9 @@ impl Node {
             Policy::Freeze => libc::SIGSTOP,
             Policy::Report => 0,
         };
-        let bytes = self.ledger.tenant(tenant)?.ceiling(gpu)?.saturating_add(margin);
+        // A bound that an earlier limit or monitor has left must not stay.
+        let ceiling = self.ledger.tenant(tenant)?.ceiling(gpu).unwrap_or(u64::MAX);
+        let bytes = ceiling.saturating_add(margin);
         Some((self.cgroup_id(tenant)?, Bound { bytes, signal: signal.unsigned_abs().into() }))
     }
 
@@ -88,7 +91,7 @@ impl Node {
                 0
             };
             let bytes = ceiling.map(|ceiling| ceiling.saturating_add(context));
-            let cgroup = home.extent.cgroup().filter(|_| {
+            let cgroup = home.extent().cgroup().filter(|_| {
                 home.driver_limits.get(&gpu).is_none_or(|(given, _)| *given != bytes)
             })?;
             Some(DriverLimit { tenant, gpu, cgroup: cgroup.folder.clone(), bytes })
@@ -103,7 +106,7 @@ impl Node {
         let Some(home) = self.homes.get_mut(&limit.tenant) else { return };
         home.driver_limits.insert(limit.gpu, (limit.bytes, outcome.is_ok()));
         if let Err(cause) = outcome {
-            home.weakness = Some(format!("the driver does not take its limit: {cause:#}"));
+            home.papers.weakness = Some(format!("the driver does not take its limit: {cause:#}"));
         }
         self.publish_bounds(self.ledger.outermost(limit.tenant), limit.gpu);
     }
@@ -175,14 +178,19 @@ impl Node {
         if let Some(budget) = self.ledger.budget_mut(tenant, gpu) {
             budget.breaches += 1;
         }
+        let kind = match policy {
+            Policy::Kill if outcome.is_ok() => Kind::Killed,
+            Policy::Freeze if outcome.is_ok() => Kind::Frozen,
+            _ => Kind::Breached,
+        };
         let outcome = outcome.unwrap_or_else(|cause| format!("could not stop it: {cause:#}"));
         let (who, grown, total) = (self.who(pid, tenant), bytes(grown), bytes(total));
         let line = format!(
             "breach: {who} took {grown} on GPU {gpu} without asking, seen by {witness}, which makes {total} \
              against a limit of {limit} and a ceiling of {ceiling}; {outcome}"
         );
-        self.notice(tenant, &line, policy != Policy::Report);
-        self.save();
+        self.tell(tenant, kind, (Some(pid), gpu), line);
+        if policy == Policy::Report { self.save_soon() } else { self.save() }
     }
 
     fn kill(&mut self, pid: crate::ledger::Pid) -> Result<()> {
@@ -194,7 +202,7 @@ impl Node {
 
     pub(super) fn set_frozen(&mut self, tenant: TenantId, frozen: bool) -> Result<()> {
         if let Some(home) = self.homes.get(&tenant) {
-            home.extent.set_frozen(frozen)?;
+            home.extent().set_frozen(frozen)?;
         }
         if let Some(tenant) = self.ledger.tenant_mut(tenant) {
             tenant.frozen = frozen;

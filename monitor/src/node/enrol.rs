@@ -1,24 +1,31 @@
 //! A tenant's life: its enrolment, changes of its limit, and its end.
 
-use std::collections::{HashMap, VecDeque};
 use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use memwarden_protocol::kernel::{MAX_CGROUP_DEPTH, MAX_NESTING};
+use memwarden_protocol::kernel::MAX_NESTING;
 
-use super::notices::Notices;
+use super::home::{Origin, Papers};
 use super::socket::Peer;
 use super::{Home, Node};
 use crate::api::Enrolment;
 use crate::gate::Gate;
-use crate::ledger::{Budget, Tenant, TenantId};
+use crate::ledger::{Budget, Gpu, Tenant, TenantId};
 use crate::limits::{self, Limit};
 use crate::sources::nvml::Card;
 use crate::tenants::Extent;
 use crate::tenants::cgroup::{self, Cgroup};
 use crate::tenants::process::Identity;
+use crate::views::document::Mode;
 
-const LONGEST_NAME: usize = 253;
+/// A namespace, a pod and a container, each of the longest that Kubernetes allows, fit.
+const LONGEST_NAME: usize = 400;
+const MOST_TENANTS: usize = 4096;
+/// For `run`s of one user other than the monitor's own, and within one tenant.
+const MOST_TENANTS_EACH: usize = 512;
+/// How long an ended tenant waits for its last scrape.
+const ENDED_KEPT_FOR: Duration = Duration::from_mins(5);
 
 impl Node {
     /// The GPUs, for one who wants a limit on them.
@@ -29,13 +36,14 @@ impl Node {
                 bail!("a GPU limit needs NVIDIA's driver, and none was found ({cause}). {hint}")
             }
             Ok(_) if self.cards.is_empty() => bail!("NVIDIA's driver sees no GPU. {hint}"),
-            Ok(_) => Ok(self.cards.iter().map(|state| state.card.clone()).collect()),
+            Ok(_) => Ok(self.plain_cards()),
         }
     }
 
     pub(super) fn owned_by(&self, peer: Peer) -> Option<TenantId> {
-        let is_owner =
-            |home: &Home| home.owner.is_some_and(|owner| owner.pid == peer.pid && owner.is_alive());
+        let is_owner = |home: &Home| {
+            home.papers.owner.is_some_and(|owner| owner.pid == peer.pid && owner.is_alive())
+        };
         self.homes.iter().find(|(_, home)| is_owner(home)).map(|(id, _)| *id)
     }
 
@@ -43,7 +51,9 @@ impl Node {
     pub(super) fn enrol(&mut self, peer: Peer, enrolment: &Enrolment) -> Result<TenantId> {
         ensure!(self.owned_by(peer).is_none(), "this process has a tenant already");
         let owner = Identity::of(peer.pid).context("the monitor cannot see this process")?;
+        self.apply_rules_above(peer.pid);
         let parent = self.tenant_of(peer.pid);
+        self.check_share(peer, parent)?;
         let depth = parent.map_or(0, |parent| self.ledger.chain(parent).count());
         ensure!(depth < MAX_NESTING, "tenants nest at most {MAX_NESTING} deep");
 
@@ -61,12 +71,31 @@ impl Node {
                 Some(format!("it is a process tree, which only NVML can follow, because {cause}")),
             ),
         };
-        ensure!(self.homes.values().all(|home| home.extent != extent), "that is a tenant already");
+        ensure!(
+            self.homes.values().all(|home| *home.extent() != extent),
+            "that is a tenant already"
+        );
         let name = self.free_name(&enrolment.name, enrolment.name_is_chosen)?;
-        let budgets = limits.into_iter().map(Budget::new).collect();
-        let tenant = Tenant::new(name, parent, enrolment.policy, enrolment.grace, budgets);
-        let id = self.add_tenant(tenant, extent, Some(owner), weakness)?;
-        if let Some(name) = enrolment.environment.compute_limit() {
+        let budgets = Budget::each(limits, None);
+        let mut tenant = Tenant::new(name, parent, enrolment.policy, enrolment.grace, budgets);
+        tenant.audited = self.mode.now == Mode::Audit;
+        let compute_limit = enrolment.environment.compute_limit();
+        let papers = Papers {
+            owner: Some(owner),
+            user: Some(peer.uid),
+            weakness,
+            wants_compute_limit: compute_limit.is_some(),
+            ..Papers::new(Origin::Run, extent)
+        };
+        let id = self.add_tenant(tenant, Home::new(papers))?;
+        if self.mode.now == Mode::Audit {
+            self.notice(
+                id,
+                "the monitor is in audit mode: limits are reported, not enforced",
+                true,
+            );
+        }
+        if let Some(name) = compute_limit {
             self.notice(
                 id,
                 &format!("{name} is not enforced: memwarden limits memory, not compute"),
@@ -77,7 +106,21 @@ impl Node {
         Ok(id)
     }
 
-    fn free_name(&self, name: &str, is_chosen: bool) -> Result<String> {
+    /// Nobody may use up the node's room for tenants.
+    fn check_share(&self, peer: Peer, parent: Option<TenantId>) -> Result<()> {
+        let top = parent.map(|parent| self.ledger.outermost(parent));
+        let is_kin = |(id, home): &(&TenantId, &Home)| match top {
+            Some(top) => self.ledger.outermost(**id) == top,
+            None => home.papers.user == Some(peer.uid) && !peer.is_owner(),
+        };
+        ensure!(
+            self.homes.iter().filter(is_kin).count() < MOST_TENANTS_EACH,
+            "one user or tenant may have at most {MOST_TENANTS_EACH} tenants"
+        );
+        Ok(())
+    }
+
+    pub(super) fn free_name(&self, name: &str, is_chosen: bool) -> Result<String> {
         ensure!(
             (1..=LONGEST_NAME).contains(&name.len()),
             "a tenant's name has 1 to {LONGEST_NAME} bytes"
@@ -91,18 +134,12 @@ impl Node {
         names.find(|name| self.ledger.named(name).is_none()).context("no name is free")
     }
 
-    pub(super) fn add_tenant(
-        &mut self,
-        tenant: Tenant,
-        extent: Extent,
-        owner: Option<Identity>,
-        weakness: Option<String>,
-    ) -> Result<TenantId> {
-        tracing::info!(tenant = ?tenant.name, "enrolled");
+    pub(super) fn add_tenant(&mut self, tenant: Tenant, home: Home) -> Result<TenantId> {
+        ensure!(self.homes.len() < MOST_TENANTS, "the node has {MOST_TENANTS} tenants already");
         let id = self.ledger.add_tenant(tenant);
-        let (driver_limits, notices, departed) =
-            (HashMap::new(), Notices::default(), VecDeque::new());
-        self.homes.insert(id, Home { extent, owner, weakness, driver_limits, notices, departed });
+        self.log(id, "enrolled", false);
+        self.by_cgroup.extend(home.extent().cgroup().map(|cgroup| (cgroup.id, id)));
+        self.homes.insert(id, home);
         let outcome = self.enrol_in_kernel(id);
         if outcome.is_err() {
             self.remove_tenant(id);
@@ -132,7 +169,7 @@ impl Node {
         let Some(gate) = self.gpus().map(|gpu| self.gate(id, gpu)).min() else {
             return Ok(Vec::new());
         };
-        let weakness = self.homes.get(&id).and_then(|home| home.weakness.clone());
+        let weakness = self.homes.get(&id).and_then(|home| home.papers.weakness.clone());
         if let Some(wanted) = wanted.filter(|wanted| *wanted != gate) {
             self.remove_tenant(id);
             let cause = weakness.unwrap_or_else(|| {
@@ -164,24 +201,28 @@ impl Node {
     ) -> Result<()> {
         let resolved = limits::resolve(limits, &self.limitable_cards()?)?;
         let tenant = self.ledger.tenant(id).context("the tenant has ended")?;
-        let changes: Vec<_> = resolved
-            .into_iter()
-            .enumerate()
-            .filter_map(|(gpu, limit)| Some((gpu, limit?)))
-            .collect();
-        let is_raised = changes
-            .iter()
-            .any(|(gpu, limit)| tenant.budgets[*gpu].limit.is_some_and(|before| *limit > before));
+        let changes: Vec<_> =
+            resolved.into_iter().enumerate().filter(|(_, limit)| limit.is_some()).collect();
         ensure!(
-            may_raise || !is_raised,
+            may_raise || !tenant.is_raised_by(&changes),
             "only the monitor's owner can raise a limit, and not from inside a tenant"
         );
-        let thaws = is_raised && tenant.frozen;
-        for (gpu, limit) in changes {
+        self.change_limits(id, &changes, may_raise)
+    }
+
+    /// A higher limit also thaws the tenant.
+    pub(super) fn change_limits(
+        &mut self,
+        id: TenantId,
+        changes: &[(Gpu, Option<u64>)],
+        trusted: bool,
+    ) -> Result<()> {
+        let thaws = self.ledger.tenant(id).is_some_and(|t| t.frozen && t.is_raised_by(changes));
+        for (gpu, limit) in changes.iter().copied() {
             self.sync(id, gpu, true);
-            self.ledger.set_limit(id, gpu, limit, may_raise);
-            self.write_bounds(gpu, self.kernel_ceiling(id, gpu))?;
+            self.ledger.set_limit(id, gpu, limit, trusted);
         }
+        self.enrol_in_kernel(id)?;
         if thaws {
             self.set_frozen(id, false).context("cannot thaw the tenant")?;
         }
@@ -189,43 +230,71 @@ impl Node {
         Ok(())
     }
 
-    /// Removes the tenants that have neither an owner nor a process.
+    /// Removes the tenants whose time is over. See [`Origin`].
     pub(super) fn retire_tenants(&mut self) {
         let is_over = |id: TenantId, home: &Home| {
-            let is_empty = match &home.extent {
-                Extent::Cgroup(cgroup) => !cgroup.is_populated(),
-                Extent::Tree(_) => {
-                    self.ledger.tenant(id).is_none_or(|tenant| tenant.members().next().is_none())
-                }
-            };
-            is_empty && !home.owner.is_some_and(Identity::is_alive)
+            if home.is_dismissed {
+                return home.driver_limits.values().all(|(bytes, _)| bytes.is_none());
+            }
+            let mut members = self.ledger.tenant(id).into_iter().flat_map(Tenant::members);
+            // A GPU process that lives is cheaper to know of than anything in a file.
+            if members.any(|pid| self.ledger.process(pid).is_some_and(|process| process.alive)) {
+                return false;
+            }
+            let is_in_use = home.extent().cgroup().is_some_and(|cgroup| match home.papers.origin {
+                Origin::Rule => cgroup.exists(),
+                Origin::Run | Origin::Container => cgroup.is_populated(),
+            });
+            !is_in_use && !home.papers.owner.is_some_and(Identity::is_alive)
         };
         let over: Vec<_> =
             self.homes.iter().filter(|(id, home)| is_over(**id, home)).map(|(id, _)| *id).collect();
         for id in over {
-            if let Some(cgroup) = self
-                .homes
-                .get(&id)
-                .and_then(|home| home.extent.cgroup())
-                .filter(|cgroup| cgroup.exists())
+            self.keep_last_figures(id);
+            let own = self.homes.get(&id).filter(|home| home.papers.origin == Origin::Run);
+            if let Some(cgroup) = own.and_then(|home| home.extent().cgroup()).filter(|c| c.exists())
             {
                 let _ = cgroup.remove();
             }
             self.remove_tenant(id);
         }
+        self.ended.retain(|(at, _)| at.elapsed() < ENDED_KEPT_FOR);
+        self.unruly.retain(|cgroup, _| cgroup.exists());
+    }
+
+    fn keep_last_figures(&mut self, id: TenantId) {
+        let Some(mut last) = self.describe_tenant(id, false) else { return };
+        (last.ended, last.processes) = (true, Vec::new());
+        for gpu in &mut last.gpus {
+            (gpu.used_bytes, gpu.reported_bytes, gpu.managed_bytes) = (Some(0), 0, 0);
+            gpu.observed_bytes = None;
+        }
+        self.ended.retain(|(_, earlier)| earlier.name != last.name);
+        if self.ended.len() == MOST_TENANTS {
+            self.ended.pop_front();
+        }
+        self.ended.push_back((Instant::now(), last));
+    }
+
+    /// Sets a living tenant free. It ends once no gate holds a limit for it.
+    pub(super) fn dismiss(&mut self, id: TenantId) -> Result<()> {
+        let unlimited: Vec<_> = (0..=self.host()).map(|gpu| (gpu, None)).collect();
+        self.homes.entry(id).and_modify(|home| home.is_dismissed = true);
+        self.change_limits(id, &unlimited, true)
     }
 
     fn remove_tenant(&mut self, id: TenantId) {
-        tracing::info!(tenant = ?self.ledger.tenant(id).map_or("", |tenant| &tenant.name), "ended");
-        let cgroup = self.cgroup_id(id);
-        if let Some((kernel, cgroup)) = self.gates.kernel.as_mut().zip(cgroup) {
-            kernel.forget(cgroup);
+        self.log(id, "ended", false);
+        self.forget_terms(id);
+        if let Some(cgroup) = self.cgroup_id(id) {
+            self.by_cgroup.remove(&cgroup);
+            self.gates.kernel.as_mut().map(|kernel| kernel.forget(cgroup));
         }
         self.homes.remove(&id);
         for pid in self.ledger.remove_tenant(id) {
             self.forget_member(pid);
         }
-        self.save();
+        self.save_soon();
     }
 }
 
@@ -236,13 +305,7 @@ fn own_cgroup(peer: Peer, leaf: &str) -> Result<Cgroup> {
         "{leaf:?} is not a cgroup of memwarden run"
     );
     let folder = cgroup::folder_of(peer.pid)?.join(leaf);
-    let depth = cgroup::top()
-        .and_then(|top| folder.strip_prefix(top).ok())
-        .map_or(0, |below| below.iter().count());
-    ensure!(
-        depth <= MAX_CGROUP_DEPTH as usize,
-        "the cgroup lies deeper than {MAX_CGROUP_DEPTH} levels"
-    );
+    cgroup::check_depth(&folder)?;
     let status = std::fs::metadata(&folder)
         .with_context(|| format!("cannot find the cgroup {}", folder.display()))?;
     ensure!(status.uid() == peer.uid, "the cgroup {leaf} is another user's");

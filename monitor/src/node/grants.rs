@@ -35,14 +35,7 @@ impl Node {
     /// `None` means: ask NVML, and call again.
     pub(super) fn answer(&mut self, pid: Pid, request: &Request, pass: Pass) -> Option<Reply> {
         self.catch_up();
-        let slot = self
-            .members
-            .get(&pid)
-            .and_then(|member| member.page.as_ref()?.slots().get(request.slot as usize));
-        let gpu =
-            slot.and_then(|slot| self.cards.iter().position(|card| card.card.uuid == slot.uuid()));
-        let Some((gpu, tenant)) = gpu.zip(self.ledger.process(pid).map(|process| process.tenant))
-        else {
+        let Some((gpu, tenant)) = self.locate(pid, request) else {
             return Some(Reply::bare(Verdict::UNMANAGED));
         };
         let own_limit = Some(request.own_limit).filter(|limit| *limit != NO_LIMIT);
@@ -52,7 +45,7 @@ impl Node {
         }
         self.sync(tenant, gpu, false);
         // Without eBPF, only NVML sees contexts and modules come and go.
-        let must_wait = pass == Pass::First && !self.is_observed(tenant);
+        let must_wait = pass == Pass::First && !self.observes(pid);
         let granted = match request.kind {
             Kind::ASK | Kind::TRY => self.lease(asker, request, pass)?,
             Kind::CONTEXT_BEGIN => self.begin_context(asker, pass)?,
@@ -84,14 +77,22 @@ impl Node {
         })
     }
 
+    /// The GPU that a request is about, and the tenant of its sender.
+    fn locate(&self, pid: Pid, request: &Request) -> Option<(Gpu, TenantId)> {
+        let slot = self.members.get(&pid)?.page.as_ref()?.slots().get(request.slot as usize)?;
+        let gpu = self.cards.iter().position(|card| card.card.uuid == slot.uuid())?;
+        Some((gpu, self.ledger.process(pid)?.tenant))
+    }
+
     /// Takes the record of a large allocation or free. The page has the figures already.
     pub(super) fn take_record(&mut self, pid: Pid, record: &Request) {
-        let Some(member) = self.members.get_mut(&pid) else { return };
+        let Some(((gpu, _), member)) = self.locate(pid, record).zip(self.members.get_mut(&pid))
+        else {
+            return;
+        };
         match record.kind {
-            Kind::ALLOCATED => {
-                member.large_allocations = member.large_allocations.saturating_add(1);
-            }
-            Kind::FREED => member.large_frees = member.large_frees.saturating_add(1),
+            Kind::ALLOCATED => member.records.allocated(gpu, record.bytes),
+            Kind::FREED => member.records.freed(gpu, record.bytes),
             _ => {}
         }
     }

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::os::fd::OwnedFd;
+use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -9,9 +10,12 @@ use memwarden_protocol::kernel::process_owner;
 use memwarden_protocol::page::Slot;
 use rustix::event::{Timespec, epoll};
 
+use super::home::Home;
+use super::records::Records;
 use super::{CardState, Node};
 use crate::ledger::{Gpu, Holding, Pid, TenantId};
 use crate::sources::page::SharedPage;
+use crate::tenants::cgroup::Cgroup;
 use crate::tenants::process::{self, Handle};
 use crate::tenants::{Extent, cgroup};
 use crate::views::document;
@@ -28,8 +32,9 @@ pub struct Member {
     pub host_pid: Option<Pid>,
     pub page: Option<SharedPage>,
     pub had_preload: bool,
-    pub large_allocations: u64,
-    pub large_frees: u64,
+    /// It had the driver open before it was a tenant's.
+    pub predates: bool,
+    pub records: Records,
     pub killed: bool,
     /// When the kernel last refused it, unless its preload has been told so.
     pub refused_at: Option<Instant>,
@@ -48,23 +53,25 @@ impl Node {
 
     /// The innermost tenant that a process is in, by what the kernel says of it now.
     pub(super) fn tenant_of(&self, pid: Pid) -> Option<TenantId> {
-        let folder = self
-            .homes
-            .values()
-            .any(|home| home.extent.cgroup().is_some())
-            .then(|| cgroup::folder_of(pid).ok());
-        let has_trees = self.homes.values().any(|home| home.extent.cgroup().is_none());
-        let ancestors: HashSet<_> =
-            has_trees.then(|| process::ancestors(pid)).into_iter().flatten().collect();
-        let holds = |extent: &Extent| match extent {
-            Extent::Cgroup(cgroup) => {
-                folder.iter().flatten().any(|own| own.starts_with(&cgroup.folder))
-                    && cgroup.exists()
-            }
-            Extent::Tree(root) => ancestors.contains(root),
-        };
-        let holders = self.homes.iter().filter(|(_, home)| holds(&home.extent)).map(|(id, _)| *id);
+        let folder = (!self.by_cgroup.is_empty()).then(|| cgroup::folder_of(pid).ok()).flatten();
+        let has_trees = self.homes.len() > self.by_cgroup.len();
+        let by_tree = has_trees.then(|| {
+            let ancestors: HashSet<_> = process::ancestors(pid).collect();
+            let holds = move |home: &Home| matches!(home.extent(), Extent::Tree(root) if ancestors.contains(root));
+            self.homes.iter().filter(move |(_, home)| holds(home)).map(|(id, _)| *id)
+        });
+        let holders = by_tree
+            .into_iter()
+            .flatten()
+            .chain(folder.and_then(|folder| self.tenant_around(&folder)));
         holders.max_by_key(|id| self.ledger.chain(*id).count())
+    }
+
+    /// The innermost tenant that is this cgroup or one above it.
+    pub(super) fn tenant_around(&self, folder: &Path) -> Option<TenantId> {
+        let top = cgroup::top()?;
+        let mut line = folder.ancestors().take_while(|above| above.starts_with(top));
+        line.find_map(|above| self.tenant_with_cgroup(Cgroup::open(above.into()).ok()?.id))
     }
 
     /// Makes a process a member if it is in a tenant, and returns that. A member stays in its
@@ -77,6 +84,7 @@ impl Node {
         // The handle comes first, so that what is then read of the pid is of the same process.
         let handle = Handle::open(pid)
             .filter(|_| process::Identity::of(pid).is_some_and(process::Identity::is_alive));
+        self.apply_rules_above(pid);
         let Some(tenant) =
             handle.as_ref().and_then(|_| self.tenant_of(pid)).or(told.filter(|_| known.is_none()))
         else {
@@ -97,9 +105,31 @@ impl Node {
         if handle.is_none() {
             self.ledger.end_leases(pid, false);
         }
-        self.members
-            .insert(pid, Member { handle, command: process::command(pid), ..Member::default() });
+        let is_adopting = self.homes.get(&tenant).is_some_and(|home| home.is_adopting);
+        let predates = is_adopting
+            && !self.is_known_to_kernel(pid)
+            && told.is_none()
+            && process::uses_driver(pid);
+        self.members.insert(
+            pid,
+            Member { handle, command: process::command(pid), predates, ..Member::default() },
+        );
         Some(tenant)
+    }
+
+    fn is_known_to_kernel(&self, pid: Pid) -> bool {
+        let mut kernel = self.gates.kernel.iter();
+        kernel.any(|kernel| self.gpus().any(|gpu| kernel.usage(process_owner(pid), gpu).peak > 0))
+    }
+
+    /// Finds the pages of a tenant's idle processes, which will not send them.
+    pub(super) fn find_pages(&mut self, tenant: TenantId) {
+        let pids = self.homes.get(&tenant).map(|home| home.extent().pids()).unwrap_or_default();
+        for pid in pids.into_iter().filter(|pid| SharedPage::find(*pid).is_some()) {
+            if self.track(pid, None).is_some() {
+                let _ = self.attach_page(pid, None);
+            }
+        }
     }
 
     /// Takes a member's page: the one that it has sent, or else the one in its address space.
@@ -141,6 +171,8 @@ impl Node {
         self.ledger.end_leases(pid, alive);
         if let Some(member) = self.members.get_mut(&pid) {
             member.page = None;
+            member.predates &= !alive;
+            member.records.forget_live();
             member.handle = member.handle.take().filter(|_| alive);
         }
         self.wants_reading = true;
@@ -222,8 +254,8 @@ impl Node {
             command: member.command.clone(),
             preloaded: if process.alive { member.page.is_some() } else { member.had_preload },
             used_bytes: process.holdings.values().map(Holding::used).fold(0, u64::saturating_add),
-            large_allocations: member.large_allocations,
-            large_frees: member.large_frees,
+            large_allocations: member.records.allocations,
+            large_frees: member.records.frees,
         })
     }
 }

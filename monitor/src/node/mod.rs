@@ -3,13 +3,18 @@
 //! [`Node`] is all of its state, and its methods never wait. [`Monitor`] runs the tasks around it,
 //! on one thread, and only they await: a client's packet, NVML's answer, a timer.
 
+mod adopt;
 mod documents;
 mod enforce;
 mod enrol;
 mod grants;
+mod home;
 mod members;
+mod mode;
 mod monitor;
 mod notices;
+mod records;
+mod requests;
 mod sessions;
 mod socket;
 mod state;
@@ -17,22 +22,27 @@ mod witnesses;
 
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rustix::event::epoll;
 
+use self::home::Home;
 use self::members::Member;
-pub use self::monitor::{Monitor, Options};
-use self::notices::Notices;
+use self::mode::Modes;
+pub use self::monitor::{Ending, Monitor, Options};
+use self::notices::Pace;
 use self::state::Store;
 pub use self::state::saved_extents;
 use crate::gate::{Gate, Gates};
+use crate::journal::Journal;
 use crate::ledger::{Gpu, Ledger, Pid, TenantId};
+use crate::rules::Rule;
 use crate::run_dir::RunDir;
 use crate::sources::numbering::Numbering;
 use crate::sources::nvml::{Card, Nvml};
-use crate::tenants::Extent;
-use crate::tenants::process::Identity;
+use crate::tenants::cgroup::Cgroup;
+use crate::tenants::watch::Watch;
 use crate::views::document;
 
 struct Node {
@@ -44,6 +54,20 @@ struct Node {
     gates: Gates,
     numbering: Numbering,
     homes: HashMap<TenantId, Home>,
+    /// The tenants that are cgroups, by the cgroups' ids.
+    by_cgroup: HashMap<u64, TenantId>,
+    /// The last figures of tenants that have ended since the last scrape, and when they did.
+    ended: VecDeque<(Instant, document::Tenant)>,
+    mode: Modes,
+    rules: Vec<Rule>,
+    /// Tells of new cgroups. Only the node's monitor has one.
+    watch: Option<Watch>,
+    /// The cgroups that a rule matches and that could not be made tenants, with the cause.
+    unruly: HashMap<Cgroup, String>,
+    journal: Journal,
+    /// How many events the journal has had no room for, since it last had.
+    lost_events: u64,
+    log_pace: Pace,
     members: HashMap<Pid, Member>,
     /// An epoll of the members' pidfds.
     deaths: OwnedFd,
@@ -53,6 +77,7 @@ struct Node {
     recovering: bool,
     /// Something has happened that NVML should be asked about at once.
     wants_reading: bool,
+    holds_nvml: bool,
 }
 
 struct CardState {
@@ -62,20 +87,7 @@ struct CardState {
     /// Why NVML's figures for processes are unknown just now.
     trouble: Option<String>,
     has_mps: bool,
-}
-
-/// What the node keeps for a tenant beside the ledger's figures.
-struct Home {
-    extent: Extent,
-    /// The `memwarden run` that made it. The tenant lasts while that lives or it has processes.
-    owner: Option<Identity>,
-    /// Why its gate is weaker than the node's.
-    weakness: Option<String>,
-    /// For each GPU, the last limit that the driver was given, and whether it took it.
-    driver_limits: HashMap<Gpu, (Option<u64>, bool)>,
-    notices: Notices,
-    /// The last processes to have ended, for the report.
-    departed: VecDeque<document::Process>,
+    others: Vec<document::Other>,
 }
 
 impl CardState {
@@ -90,24 +102,53 @@ impl Node {
         let cards = nvml.iter().flat_map(|nvml| &nvml.cards).cloned();
         Ok(Self {
             ledger: Ledger::default(),
+            journal: Journal::start(run_dir.events_link())?,
             run_dir,
             cards: cards
-                .map(|card| CardState { card, used_bytes: None, trouble: None, has_mps: false })
+                .map(|card| CardState {
+                    card,
+                    used_bytes: None,
+                    trouble: None,
+                    has_mps: false,
+                    others: Vec::new(),
+                })
                 .collect(),
             driver: nvml.map(|nvml| nvml.version.clone()),
             gates,
             numbering: Numbering::at_start(),
             homes: HashMap::new(),
+            by_cgroup: HashMap::new(),
+            ended: VecDeque::new(),
+            mode: Modes::default(),
+            rules: Vec::new(),
+            watch: None,
+            unruly: HashMap::new(),
+            lost_events: 0,
+            log_pace: Pace::new(200, Duration::from_millis(100)),
             members: HashMap::new(),
             deaths: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             store: None,
             recovering: false,
             wants_reading: false,
+            holds_nvml: true,
         })
     }
 
     fn gpus(&self) -> std::ops::Range<Gpu> {
         0..self.cards.len()
+    }
+
+    /// The ledger's number for pinned host memory.
+    fn host(&self) -> Gpu {
+        self.cards.len()
+    }
+
+    fn plain_cards(&self) -> Vec<Card> {
+        self.cards.iter().map(|state| state.card.clone()).collect()
+    }
+
+    fn tenant_with_cgroup(&self, cgroup: u64) -> Option<TenantId> {
+        self.by_cgroup.get(&cgroup).copied()
     }
 
     fn outermost_tenants(&self) -> Vec<TenantId> {
@@ -119,7 +160,7 @@ impl Node {
     }
 
     fn cgroup_id(&self, tenant: TenantId) -> Option<u64> {
-        self.homes.get(&tenant)?.extent.cgroup().map(|cgroup| cgroup.id)
+        self.homes.get(&tenant)?.extent().cgroup().map(|cgroup| cgroup.id)
     }
 
     fn kernel_gate(&self) -> Gate {
@@ -138,7 +179,7 @@ impl Node {
     }
 
     fn gate(&self, tenant: TenantId, gpu: Gpu) -> Gate {
-        let Some(home) = self.homes.get(&tenant).filter(|home| home.extent.cgroup().is_some())
+        let Some(home) = self.homes.get(&tenant).filter(|home| home.extent().cgroup().is_some())
         else {
             return Gate::Poll;
         };

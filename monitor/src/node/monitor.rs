@@ -4,30 +4,34 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use memwarden_protocol::{REFUSING_GATE_MARK, UNINSTALLED_MARK};
 use tokio::io::unix::AsyncFd;
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, Semaphore, watch};
 use tokio::task::{spawn_blocking, spawn_local};
 use tokio::time::{sleep, timeout};
 
 use super::Node;
 use super::enforce::DriverLimit;
 use super::socket::{self, Listener};
+use crate::config::Config;
 use crate::gate::{Choice, Gate, Gates};
 use crate::ledger::Holding;
 use crate::run_dir::RunDir;
+use crate::sources::driver::{Changed, Driver};
 use crate::sources::kernel::Kernel;
 use crate::sources::nvml::Nvml;
+use crate::tenants::watch::Watch;
 
 /// How long a refusal or a status waits for NVML.
 const FRESH_WITHIN: Duration = Duration::from_millis(200);
 /// How often NVML is read where it is the only witness behind the preload, and elsewhere.
 const POLL_ALONE: Duration = Duration::from_millis(100);
 const POLL_BESIDE_EBPF: Duration = Duration::from_millis(500);
+/// And where the monitor has let go of it, or is waiting for a driver.
+const POLL_IDLE: Duration = Duration::from_secs(1);
 const CHORES_EVERY: Duration = Duration::from_secs(1);
 const COLLECT_EVERY: Duration = Duration::from_secs(30);
 
@@ -35,17 +39,25 @@ pub struct Options {
     /// The caller has claimed it.
     pub run_dir: RunDir,
     pub gate: Choice,
-    /// Whether the state is saved and the gate pinned, so that both outlive the monitor.
-    pub lasting: bool,
+    /// The node's monitor has a config. It saves its state and pins its gate, so that both outlive it.
+    pub lasting: Option<Config>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    Stopped,
+    /// A new monitor must take over, from the saved state.
+    DriverChanged,
 }
 
 pub struct Monitor {
     node: RefCell<Node>,
-    nvml: Option<Arc<Nvml>>,
     reading_wanted: Notify,
     readings_started: Cell<u64>,
     readings_done: watch::Sender<u64>,
-    stop: Notify,
+    ending: watch::Sender<Option<Ending>>,
+    /// Tenants read the events' files one at a time.
+    pub(super) history_turns: Semaphore,
 }
 
 impl Monitor {
@@ -53,7 +65,7 @@ impl Monitor {
     pub fn run<T>(options: Options, body: impl AsyncFnOnce(&Self) -> Result<T>) -> Result<T> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let outcome = tokio::task::LocalSet::new().block_on(&runtime, async {
-            let monitor = Self::start(options).await?;
+            let monitor = Box::pin(Self::start(options)).await?;
             let outcome = body(&monitor).await;
             monitor.with(Node::save);
             outcome
@@ -63,8 +75,11 @@ impl Monitor {
         outcome
     }
 
-    async fn start(Options { run_dir, gate, lasting }: Options) -> Result<Rc<Self>> {
-        let nvml = Nvml::open().map(Arc::new).map_err(|cause| format!("{cause:#}"));
+    async fn start(Options { run_dir, gate, lasting: config }: Options) -> Result<Rc<Self>> {
+        let lasting = config.is_some();
+        let root = config.as_ref().and_then(|config| config.driver_root.as_deref());
+        let (driver, cause) = Driver::open(root, lasting);
+        let nvml = driver.nvml().ok_or(cause.unwrap_or_default());
         let gates = match (&nvml, gate) {
             (Ok(nvml), _) => Gates::choose(nvml, gate, lasting.then_some(&run_dir))?,
             (Err(cause), Choice(Some(gate))) => {
@@ -78,10 +93,14 @@ impl Monitor {
             .set_mark(REFUSING_GATE_MARK, lasting && (gates.driver_has_all() || kernel_refuses))?;
         run_dir.set_mark(UNINSTALLED_MARK, false)?;
 
-        let mut node = Node::new(run_dir.clone(), nvml.as_deref().map_err(Clone::clone), gates)?;
-        if lasting {
+        let mut node = Node::new(run_dir.clone(), nvml, gates)?;
+        if let Some(config) = &config {
+            node.watch = Some(Watch::new().context("cannot watch for new cgroups")?);
             node.restore()?;
+            node.set_rules(config.rules.clone())?;
+            node.find_processes();
         }
+        let cgroups = node.watch.as_ref().map(|watch| watch.descriptor().try_clone_to_owned());
         let events = node.gates.kernel.as_ref().map(Kernel::events_descriptor);
         let announcers: Vec<_> = events
             .into_iter()
@@ -90,19 +109,23 @@ impl Monitor {
             .collect();
         let monitor = Rc::new(Self {
             node: RefCell::new(node),
-            nvml: nvml.ok(),
             reading_wanted: Notify::new(),
             readings_started: Cell::new(0),
             readings_done: watch::Sender::new(0),
-            stop: Notify::new(),
+            ending: watch::Sender::new(None),
+            history_turns: Semaphore::new(1),
         });
-        spawn_local(monitor.clone().poll());
-        if lasting {
+        spawn_local(monitor.clone().poll(driver));
+        if let Some(config) = &config {
             monitor.reading_within(Duration::from_secs(2)).await;
             monitor.with(Node::resume);
+            monitor.with(|node| node.configure_mode(config.mode))?;
         }
         for announcer in announcers {
-            spawn_local(monitor.clone().watch(socket::register(announcer?)?));
+            spawn_local(monitor.clone().watch(socket::register(announcer?)?, Node::catch_up));
+        }
+        if let Some(cgroups) = cgroups {
+            spawn_local(monitor.clone().watch(socket::register(cgroups?)?, Node::look_for_cgroups));
         }
         spawn_local(monitor.clone().do_chores());
         spawn_local(monitor.clone().collect());
@@ -129,13 +152,26 @@ impl Monitor {
         self.with(|node| (node.own_gate(), node.notes()))
     }
 
-    pub(super) fn stop(&self) {
-        self.stop.notify_one();
+    /// Takes up a reloaded config.
+    pub async fn configure(&self, config: &Config) -> Result<()> {
+        self.fresh_reading().await;
+        self.with(|node| {
+            node.set_rules(config.rules.clone())?;
+            node.configure_mode(config.mode)
+        })?;
+        self.reach_driver().await;
+        Ok(())
     }
 
-    /// Returns when the owner has asked the monitor to exit.
-    pub async fn stopped(&self) {
-        self.stop.notified().await;
+    pub(super) fn end_with(&self, ending: Ending) {
+        self.ending.send_replace(Some(ending));
+    }
+
+    /// Returns when the monitor is to end.
+    pub async fn ended(&self) -> Ending {
+        let mut ending = self.ending.subscribe();
+        let found = ending.wait_for(Option::is_some).await;
+        found.ok().and_then(|ending| *ending).unwrap_or(Ending::Stopped)
     }
 
     /// Waits for a reading that starts after this call. False if NVML takes too long.
@@ -149,34 +185,49 @@ impl Monitor {
         timeout(patience, done.wait_for(|done| *done > started)).await.is_ok()
     }
 
-    async fn poll(self: Rc<Self>) {
+    /// How long until NVML is read unasked, if at all.
+    fn poll_interval(&self) -> Option<Duration> {
+        self.with(|node| {
+            let alone = node.homes.keys().any(|id| !node.is_observed(*id));
+            match (node.holds_nvml, alone) {
+                (true, true) => Some(POLL_ALONE),
+                (true, false) => Some(POLL_BESIDE_EBPF),
+                (false, _) => (!node.homes.is_empty() || node.driver.is_err()).then_some(POLL_IDLE),
+            }
+        })
+    }
+
+    async fn poll(self: Rc<Self>, mut driver: Driver) {
         loop {
-            let alone = self.with(|node| node.homes.keys().any(|id| !node.is_observed(*id)));
-            let wanted = timeout(
-                if alone { POLL_ALONE } else { POLL_BESIDE_EBPF },
-                self.reading_wanted.notified(),
-            )
-            .await;
-            if wanted.is_err() && self.with(|node| node.homes.is_empty()) {
+            let interval = self.poll_interval();
+            let wanted =
+                timeout(interval.unwrap_or(POLL_IDLE), self.reading_wanted.notified()).await;
+            if wanted.is_err() && interval.is_none() {
                 continue;
             }
             self.readings_started.update(|started| started + 1);
             let (marks, limits) =
                 self.with(|node| (node.start_reading(), node.pending_driver_limits()));
-            let nvml = self.nvml.clone();
+            let in_use = !limits.is_empty() || self.with(|node| !node.members.is_empty());
             let work = move || {
-                let Some(nvml) = nvml else { return (Vec::new(), Vec::new()) };
-                let set = |limit: DriverLimit| {
-                    (nvml.set_limit(limit.gpu, &limit.cgroup, limit.bytes), limit)
-                };
-                (
-                    limits.into_iter().map(set).collect(),
-                    (0..nvml.cards.len()).map(|gpu| nvml.read(gpu)).collect(),
-                )
+                let mut outcomes = Vec::new();
+                let readings = driver.read(in_use, |nvml: &Nvml| {
+                    let set = |limit: DriverLimit| {
+                        (nvml.set_limit(limit.gpu, &limit.cgroup, limit.bytes), limit)
+                    };
+                    outcomes.extend(limits.into_iter().map(set));
+                });
+                (driver, outcomes, readings)
             };
-            let (limits, readings) = spawn_blocking(work).await.unwrap_or_default();
+            let Ok((back, outcomes, readings)) = spawn_blocking(work).await else { return };
+            let readings = match readings {
+                Ok(readings) => readings,
+                Err(Changed) => return self.end_with(Ending::DriverChanged),
+            };
+            driver = back;
             self.with(|node| {
-                for (outcome, limit) in limits {
+                node.holds_nvml = driver.nvml().is_some();
+                for (outcome, limit) in outcomes {
                     node.note_driver_limit(&limit, outcome);
                 }
                 node.finish_reading(&marks, readings);
@@ -185,11 +236,11 @@ impl Monitor {
         }
     }
 
-    /// `announcer` is the ring of events or the epoll of pidfds.
-    async fn watch(self: Rc<Self>, announcer: AsyncFd<OwnedFd>) {
+    /// `announcer` is the ring of events, the epoll of pidfds or the watch on cgroups.
+    async fn watch(self: Rc<Self>, announcer: AsyncFd<OwnedFd>, take_in: fn(&mut Node)) {
         while let Ok(mut ready) = announcer.readable().await {
             ready.clear_ready();
-            self.with(Node::catch_up);
+            self.with(take_in);
             tokio::task::yield_now().await;
         }
     }

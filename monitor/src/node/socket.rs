@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::net::{
@@ -19,11 +20,21 @@ use crate::ledger::Pid;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
+/// How long a peer may take to say what it wants, or to make room for a command's answer.
+pub const PEER_PATIENCE: Duration = Duration::from_secs(30);
+
 /// Who the kernel says is at the other end. The pid is zero if it is outside our namespace.
 #[derive(Clone, Copy, Debug)]
 pub struct Peer {
     pub pid: Pid,
     pub uid: u32,
+}
+
+impl Peer {
+    /// Whether it runs as the monitor's own user.
+    pub fn is_owner(self) -> bool {
+        self.uid == rustix::process::geteuid().as_raw()
+    }
 }
 
 /// Lets tasks wait for a descriptor.
@@ -101,6 +112,16 @@ impl Socket {
         self.0.async_io(Interest::READABLE, receive).await
     }
 
+    /// Returns when a packet or the end has come.
+    pub async fn readable(&self) {
+        let _ = self.0.readable().await;
+    }
+
+    /// Returns when a peer that should be silent has hung up or spoken.
+    pub async fn closed(&self) {
+        let _ = self.receive(&mut [0]).await;
+    }
+
     pub async fn send(&self, bytes: &[u8]) -> io::Result<()> {
         for packet in bytes.chunks(PACKET_BYTES) {
             self.0
@@ -113,6 +134,7 @@ impl Socket {
     }
 
     pub async fn answer(&self, answer: &Answer) -> io::Result<()> {
-        self.send((serde_json::to_string(answer)? + "\n").as_bytes()).await
+        let line = serde_json::to_string(answer)? + "\n";
+        tokio::time::timeout(PEER_PATIENCE, self.send(line.as_bytes())).await?
     }
 }

@@ -15,9 +15,10 @@ use memwarden_protocol::kernel::owner_pid;
 use serde::{Deserialize, Serialize};
 
 use super::Node;
+use super::home::{Home, Papers};
+use super::mode::Modes;
 use crate::ledger::{Budget, Policy, Tenant, TenantId};
 use crate::run_dir::RunDir;
-use crate::tenants::process::Identity;
 use crate::tenants::{Extent, cgroup};
 
 const VERSION: u32 = 1;
@@ -25,11 +26,12 @@ const VERSION: u32 = 1;
 /// While counts change fast, saving them takes at most one part in this many of the time.
 const SAVING_SHARE: u32 = 20;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 struct State {
     version: u32,
     /// Pids and cgroup ids mean nothing after a reboot.
     boot_id: String,
+    mode: Modes,
     /// A tenant comes before those within it.
     tenants: Vec<Record>,
 }
@@ -40,12 +42,13 @@ struct Record {
     parent: Option<String>,
     /// The folder of the monitor whose tenant it is.
     run_dir: PathBuf,
-    extent: Extent,
-    owner: Option<Identity>,
-    weakness: Option<String>,
+    #[serde(flatten)]
+    papers: Papers,
     on_breach: Policy,
     grace_bytes: u64,
     frozen: bool,
+    audited: bool,
+    pinned: Budget,
     /// By UUID.
     gpus: BTreeMap<String, Budget>,
 }
@@ -69,30 +72,32 @@ fn attribute() -> &'static str {
     if rustix::process::geteuid().is_root() { "trusted.memwarden" } else { "user.memwarden" }
 }
 
-fn parse(bytes: &[u8]) -> Result<Vec<Record>> {
+fn parse(bytes: &[u8]) -> Result<State> {
     let state: State = serde_json::from_slice(bytes)?;
     ensure!(
         state.version == VERSION,
         "it has version {}, and this memwarden reads version {VERSION}",
         state.version
     );
-    Ok(if state.boot_id == boot_id() { state.tenants } else { Vec::new() })
+    Ok(if state.boot_id == boot_id() { state } else { State::default() })
 }
 
-fn rebuild(run_dir: &RunDir) -> Vec<Record> {
+fn rebuild(run_dir: &RunDir) -> State {
     let mut value = vec![0; 64 << 10];
     let folders = cgroup::top().map(cgroup::walk).unwrap_or_default();
     let records = folders.into_iter().filter_map(|folder| {
         let length = rustix::fs::getxattr(&folder, attribute(), &mut value[..]).ok()?;
-        let record = parse(&value[..length]).ok()?.pop()?;
-        (record.run_dir == run_dir.path() && record.extent.cgroup()?.folder == folder)
-            .then_some(record)
+        let mut copy = parse(&value[..length]).ok()?;
+        let record = copy.tenants.pop()?;
+        (record.run_dir == run_dir.path() && record.papers.extent.cgroup()?.folder == folder)
+            .then_some((copy.mode, record))
     });
-    records.collect()
+    let (modes, tenants): (Vec<_>, _) = records.unzip();
+    State { mode: modes.last().copied().unwrap_or_default(), tenants, ..State::default() }
 }
 
 /// The saved tenants. A file that cannot be read is set aside.
-fn load(run_dir: &RunDir) -> Vec<Record> {
+fn load(run_dir: &RunDir) -> State {
     let path = run_dir.state_file();
     let outcome = match fs::read(&path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return rebuild(run_dir),
@@ -109,11 +114,11 @@ fn load(run_dir: &RunDir) -> Vec<Record> {
 
 /// For `uninstall`: each saved tenant's extent and whether it is frozen. They are saved no more.
 pub fn saved_extents(run_dir: &RunDir) -> Vec<(Extent, bool)> {
-    let records = load(run_dir);
-    for cgroup in records.iter().filter_map(|record| record.extent.cgroup()) {
+    let records = load(run_dir).tenants;
+    for cgroup in records.iter().filter_map(|record| record.papers.extent.cgroup()) {
         let _ = rustix::fs::removexattr(&cgroup.folder, attribute());
     }
-    records.into_iter().map(|record| (record.extent, record.frozen)).collect()
+    records.into_iter().map(|record| (record.papers.extent, record.frozen)).collect()
 }
 
 fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
@@ -129,39 +134,34 @@ fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
 }
 
 impl Node {
-    /// Takes up the tenants of the monitor before, with their processes and pages.
+    /// Takes up the tenants of the monitor before.
     pub(super) fn restore(&mut self) -> Result<()> {
         self.recovering = true;
-        for mut record in load(&self.run_dir) {
+        let state = load(&self.run_dir);
+        self.mode = state.mode;
+        for mut record in state.tenants {
             let budget = |state: &super::CardState| {
                 record.gpus.remove(&state.card.uuid_text).unwrap_or_default()
             };
-            let budgets = self.cards.iter().map(budget).collect();
-            ensure!(
-                record.gpus.values().all(|budget| budget.limit.is_none()) || !self.cards.is_empty(),
-                "tenant {:?} has GPU limits, but NVML shows no GPU; mend the driver, or run `memwarden uninstall`",
-                record.name
-            );
+            let budgets = self.cards.iter().map(budget).chain([record.pinned]).collect();
             let parent = record.parent.and_then(|name| self.ledger.named(&name));
             let mut tenant =
                 Tenant::new(record.name, parent, record.on_breach, record.grace_bytes, budgets);
-            tenant.frozen = record.frozen;
-            self.add_tenant(tenant, record.extent, record.owner, record.weakness)
-                .context("cannot restore a tenant")?;
-        }
-        let pids: Vec<_> =
-            self.outermost_tenants().iter().flat_map(|id| self.homes[id].extent.pids()).collect();
-        for pid in
-            pids.into_iter().filter(|pid| crate::sources::page::SharedPage::find(*pid).is_some())
-        {
-            if self.track(pid, None).is_some() {
-                let _ = self.attach_page(pid, None);
-            }
+            (tenant.frozen, tenant.audited) = (record.frozen, record.audited);
+            let home = Home { absent_gpus: record.gpus, ..Home::new(record.papers) };
+            self.add_tenant(tenant, home).context("cannot restore a tenant")?;
         }
         self.store = Some(Store { written: Vec::new(), next_save: Instant::now(), trouble: None });
+        Ok(())
+    }
+
+    /// Finds the processes of all tenants, old and new.
+    pub(super) fn find_processes(&mut self) {
         self.catch_up();
         self.reconcile_with_kernel();
-        Ok(())
+        for id in self.outermost_tenants() {
+            self.find_pages(id);
+        }
     }
 
     /// Finds the processes that only the kernel knows of, and clears what belongs to nobody.
@@ -211,32 +211,40 @@ impl Node {
                     .and_then(|parent| self.ledger.tenant(parent))
                     .map(|parent| parent.name.clone()),
                 run_dir: self.run_dir.path().to_owned(),
-                extent: home.extent.clone(),
-                owner: home.owner,
-                weakness: home.weakness.clone(),
+                papers: home.papers.clone(),
                 on_breach: tenant.policy,
                 grace_bytes: tenant.grace,
                 frozen: tenant.frozen,
+                audited: tenant.audited,
+                pinned: tenant.budgets.last()?.clone(),
                 gpus: uuids
                     .zip(tenant.budgets.iter().cloned())
                     .filter(|(_, budget)| *budget != Budget::default())
+                    .chain(home.absent_gpus.clone())
                     .collect(),
             })
         };
         // A path that is not UTF-8 cannot be written, and must not take the other tenants with it.
         let tenants = tenants
             .filter_map(record)
-            .filter(|record| serde_json::to_value(&record.extent).is_ok())
+            .filter(|record| {
+                record.papers.extent.cgroup().is_none_or(|cgroup| cgroup.folder.to_str().is_some())
+            })
             .collect();
-        serde_json::to_vec(&State { version: VERSION, boot_id: boot_id(), tenants })
-            .unwrap_or_default()
+        serde_json::to_vec(&State {
+            version: VERSION,
+            boot_id: boot_id(),
+            mode: self.mode,
+            tenants,
+        })
+        .unwrap_or_default()
     }
 
     /// Writes the state file, if anything has changed.
     pub(super) fn save(&mut self) {
         let started = Instant::now();
         let bytes =
-            self.store.as_ref().map(|_| self.serialise(self.ledger.tenants().map(|(id, _)| id)));
+            self.store.as_ref().map(|_| self.serialise(self.ledger.outside_in().into_iter()));
         let Some((store, bytes)) =
             self.store.as_mut().zip(bytes).filter(|(store, bytes)| store.written != *bytes)
         else {
@@ -261,11 +269,18 @@ impl Node {
         }
     }
 
+    pub(super) fn forget_terms(&self, id: TenantId) {
+        let cgroup = self.homes.get(&id).and_then(|home| home.extent().cgroup());
+        if let Some(cgroup) = cgroup.filter(|cgroup| self.store.is_some() && cgroup.exists()) {
+            let _ = rustix::fs::removexattr(&cgroup.folder, attribute());
+        }
+    }
+
     pub(super) fn save_terms(&mut self, id: TenantId) {
         if let Some(cgroup) = self
             .homes
             .get(&id)
-            .and_then(|home| home.extent.cgroup())
+            .and_then(|home| home.extent().cgroup())
             .filter(|_| self.store.is_some())
         {
             let record = self.serialise(std::iter::once(id));
@@ -290,22 +305,24 @@ mod tests {
     use super::*;
 
     /// As the first release writes it. It must go on opening.
-    const VERSION_1: &str = r#"{"version":1,"boot_id":"BOOT","tenants":[{"name":"job","parent":null,
-        "run_dir":"/run/memwarden","extent":{"cgroup":{"folder":"/sys/fs/cgroup/memwarden-7","id":99}},
-        "owner":{"pid":7,"started":5},"weakness":null,"on_breach":"freeze","grace_bytes":3,"frozen":true,
-        "gpus":{"GPU-a":{"limit":9,"first_limit":8,"floor":7,"peak":6,"refusals":5,"breaches":4,"context_bytes":3}}}]}"#;
+    const VERSION_1: &str = r#"{"version":1,"boot_id":"BOOT","mode":{"now":"audit","configured":"enforce"},
+        "tenants":[{"name":"job","parent":null,"run_dir":"/run/memwarden","origin":"run",
+        "extent":{"cgroup":{"folder":"/sys/fs/cgroup/memwarden-7","id":99}},"since":"2026-12-25T10:00:00Z",
+        "owner":{"pid":7,"started":5},"user":0,"pod":{"namespace":"a","name":"b","container":"c","uid":"u"},
+        "weakness":null,"notes":["n"],"wants_compute_limit":true,"only_observed":false,
+        "on_breach":"freeze","grace_bytes":3,"frozen":true,"audited":true,"pinned":BUDGET,"gpus":{"GPU-a":BUDGET}}]}"#;
+    const BUDGET: &str = r#"{"limit":9,"first_limit":8,"floor":7,"peak":6,"refusals":5,"breaches":4,
+        "would_refuse":2,"is_over":true,"context_bytes":3}"#;
 
     #[test]
     fn version_1_opens_whole() {
-        let text = VERSION_1.replace("BOOT", &boot_id());
-        let tenants = parse(text.as_bytes()).unwrap();
-        let again =
-            serde_json::to_value(State { version: 1, boot_id: boot_id(), tenants }).unwrap();
+        let text = VERSION_1.replace("BUDGET", BUDGET).replace("BOOT", &boot_id());
+        let again = serde_json::to_value(parse(text.as_bytes()).unwrap()).unwrap();
         assert_eq!(again, serde_json::from_str::<serde_json::Value>(&text).unwrap());
     }
 
     #[test]
     fn the_tenants_of_another_boot_are_gone() {
-        assert!(parse(VERSION_1.as_bytes()).unwrap().is_empty());
+        assert!(parse(VERSION_1.replace("BUDGET", BUDGET).as_bytes()).unwrap().tenants.is_empty());
     }
 }

@@ -14,10 +14,15 @@ use crate::sources::kernel::Kernel;
 use crate::sources::numbering::Numbering;
 use crate::sources::nvml::Reading;
 use crate::sources::page;
-use crate::tenants::process;
+use crate::tenants::{cgroup, process};
+use crate::views::document::Other;
 
-/// How each page stood when NVML was asked, and its inode, since a page can be replaced meanwhile.
-pub type Marks = HashMap<(Pid, Gpu), (Mark, Option<u64>)>;
+/// How things stood when NVML was asked.
+pub struct Marks {
+    /// Each page's mark, and its inode, since a page can be replaced meanwhile.
+    pages: HashMap<(Pid, Gpu), (Mark, Option<u64>)>,
+    adopting: Vec<TenantId>,
+}
 
 impl Node {
     fn members_of(&self, tenant: TenantId) -> Vec<Pid> {
@@ -44,8 +49,7 @@ impl Node {
                 continue;
             }
             let mark = self.mark(pid, gpu);
-            let is_observed =
-                self.ledger.process(pid).is_some_and(|process| self.is_observed(process.tenant));
+            let is_observed = self.observes(pid);
             let kernel = self.gates.kernel.as_ref().filter(|_| is_observed);
             let observed = kernel.map(|kernel| kernel.usage(process_owner(pid), gpu).bytes);
             let begun = self.read_page(pid, gpu);
@@ -85,6 +89,7 @@ impl Node {
             if let Some((budget, peak)) = self.ledger.budget_mut(id, gpu).zip(peak) {
                 budget.peak = budget.peak.max(peak);
             }
+            self.audit(id, gpu);
         }
         self.publish_bounds(outermost, gpu);
     }
@@ -107,13 +112,12 @@ impl Node {
         }
     }
 
-    pub(super) fn tenant_with_cgroup(&self, cgroup: u64) -> Option<TenantId> {
-        self.homes.keys().copied().find(|id| self.cgroup_id(*id) == Some(cgroup))
-    }
-
     fn take_event(&mut self, event: &Event) -> Option<(TenantId, Gpu)> {
         let told = self.tenant_with_cgroup(event.tenant)?;
         let tenant = self.track(event.pid, Some(told))?;
+        if event.kind == Event::OPENED {
+            self.wants_reading |= !self.holds_nvml;
+        }
         if let Some(member) = self.members.get_mut(&event.caller) {
             member.host_pid = Pid::try_from(event.host_caller).ok();
         }
@@ -132,6 +136,13 @@ impl Node {
         Some((self.ledger.outermost(tenant), gpu))
     }
 
+    /// Whether eBPF counts a process's memory. It misses one that opened the driver before it was
+    /// a tenant's.
+    pub(super) fn observes(&self, pid: Pid) -> bool {
+        self.members.get(&pid).is_some_and(|member| !member.predates)
+            && self.ledger.process(pid).is_some_and(|process| self.is_observed(process.tenant))
+    }
+
     fn page_inode(&self, pid: Pid) -> Option<u64> {
         self.members.get(&pid)?.page.as_ref().map(|page| page.inode)
     }
@@ -141,10 +152,12 @@ impl Node {
         self.catch_up();
         self.reap_without_pidfds();
         self.wants_reading = false;
-        let mut marks = Marks::new();
+        let adopting = self.homes.iter().filter(|(_, home)| home.is_adopting);
+        let mut marks =
+            Marks { pages: HashMap::new(), adopting: adopting.map(|(id, _)| *id).collect() };
         for pid in self.members.keys().copied().collect::<Vec<_>>() {
             for gpu in self.gpus() {
-                marks.insert((pid, gpu), (self.mark(pid, gpu), self.page_inode(pid)));
+                marks.pages.insert((pid, gpu), (self.mark(pid, gpu), self.page_inode(pid)));
                 if self.has_part(pid, gpu) {
                     self.ledger.holding_mut(pid, gpu).map(Holding::start_reading);
                 }
@@ -182,9 +195,19 @@ impl Node {
                     self.take_figure(marks, pid, gpu, figure);
                 }
                 if self.ledger.holdings(outermost, gpu).next().is_some() {
+                    for id in self.ledger.family(outermost) {
+                        if self.homes.get(&id).is_some_and(|home| home.is_adopting) {
+                            self.ledger.spare(id, gpu);
+                        }
+                    }
                     self.sync(outermost, gpu, false);
                     self.judge_reading(outermost, gpu);
                 }
+            }
+        }
+        if self.cards.iter().all(|card| card.trouble.is_none()) {
+            for id in &marks.adopting {
+                self.homes.entry(*id).and_modify(|home| home.is_adopting = false);
             }
         }
         self.bury();
@@ -203,18 +226,23 @@ impl Node {
             Some((self.numbering.local(*pid, &by_host)?, *bytes))
         };
         let figures: HashMap<_, _> = reading.processes.iter().filter_map(local).collect();
-        let mut has_mps = false;
-        for pid in figures.keys().copied().filter(|pid| *pid != 0) {
+        let mut others = Vec::new();
+        for (pid, used_bytes) in
+            figures.iter().map(|(pid, bytes)| (*pid, *bytes)).filter(|(pid, _)| *pid != 0)
+        {
             if self.track(pid, None).is_some() {
                 self.ledger.holding_mut(pid, gpu);
             } else {
-                // A tenant's process could take this name to escape its policy.
-                has_mps |=
-                    process::command(pid).is_some_and(|name| name.starts_with("nvidia-cuda-mps"));
+                let (command, cgroup) = (process::command(pid), cgroup::path_of(pid).ok());
+                others.push(Other { pid, command, cgroup, gpu, used_bytes });
             }
         }
+        others.sort_by_key(|other| other.pid);
         if let Some(card) = self.cards.get_mut(gpu) {
-            card.has_mps = has_mps;
+            // Only outside the tenants, whose processes could take this name to escape their policy.
+            let mut commands = others.iter().filter_map(|other| other.command.as_deref());
+            card.has_mps = commands.any(|name| name.starts_with("nvidia-cuda-mps"));
+            card.others = others;
         }
         figures
     }
@@ -224,7 +252,7 @@ impl Node {
             return;
         }
         // A page that came after the mark started from zero. For one that went, the figure is old.
-        let (mark, inode) = marks.get(&(pid, gpu)).copied().unwrap_or_default();
+        let (mark, inode) = marks.pages.get(&(pid, gpu)).copied().unwrap_or_default();
         if inode.is_some() && inode != self.page_inode(pid) {
             return;
         }

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::ffi::{CString, c_char, c_void};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use memwarden_protocol::MAX_GPUS;
@@ -15,6 +15,9 @@ use nvml_wrapper::error::NvmlError;
 use crate::ledger::{Gpu, Pid};
 
 const LIBRARY: &str = "libnvidia-ml.so.1";
+/// Where the GPU Operator's driver container puts the driver.
+const CONTAINER_ROOT: &str = "/run/nvidia/driver";
+const FOLDERS: [&str; 5] = ["usr/lib/x86_64-linux-gnu", "usr/lib64", "usr/lib", "lib64", "lib"];
 const SET_LIMITS: &str = "nvmlDeviceSetMemoryLimits_v1";
 
 /// What does not change about a GPU.
@@ -22,12 +25,13 @@ const SET_LIMITS: &str = "nvmlDeviceSetMemoryLimits_v1";
 pub struct Card {
     pub uuid: Uuid,
     pub uuid_text: String,
+    pub name: Option<String>,
     pub total_bytes: u64,
     pub has_mig: bool,
 }
 
 /// One GPU at one moment.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Reading {
     pub used_bytes: u64,
     /// By NVML's pids. `None` where the driver does not say.
@@ -53,16 +57,43 @@ struct MemoryLimits {
 
 impl Nvml {
     pub fn open() -> Result<Self> {
-        // SAFETY: NVML's initialisers ask nothing of the process.
-        let library = unsafe { libloading::Library::new(LIBRARY) }?;
-        let api = nvml_wrapper::Nvml::init().context("NVML does not start")?;
+        Self::open_under(None)
+    }
+
+    /// Looks under `root` if there is one, or else as the loader does and then under [`CONTAINER_ROOT`].
+    pub fn open_under(root: Option<&Path>) -> Result<Self> {
+        let under = |root: &Path| {
+            FOLDERS.iter().map(|folder| root.join(folder).join(LIBRARY)).find(|path| path.exists())
+        };
+        let load = |path: PathBuf| {
+            // SAFETY: NVML's initialisers ask nothing of the process.
+
+            unsafe { libloading::Library::new(&path) }.map(|library| (library, path))
+        };
+        let (library, path) = match root {
+            Some(root) => load(
+                under(root).with_context(|| format!("no {LIBRARY} under {}", root.display()))?,
+            )?,
+            None => load(LIBRARY.into())
+                .or_else(|cause| under(CONTAINER_ROOT.as_ref()).map_or(Err(cause), load))?,
+        };
+        let api = nvml_wrapper::Nvml::builder()
+            .lib_path(path.as_os_str())
+            .init()
+            .context("NVML does not start")?;
         let describe = |index| {
             let device = api.device_by_index(index)?;
             let uuid_text = device.uuid()?;
             let uuid = Uuid::parse(uuid_text.as_bytes())
                 .with_context(|| format!("odd UUID {uuid_text}"))?;
             let has_mig = device.mig_mode().is_ok_and(|mode| mode.current != 0);
-            Ok(Card { uuid, uuid_text, total_bytes: device.memory_info()?.total, has_mig })
+            Ok(Card {
+                uuid,
+                uuid_text,
+                name: device.name().ok(),
+                total_bytes: device.memory_info()?.total,
+                has_mig,
+            })
         };
         let indices = (0..api.device_count()?).take(MAX_GPUS);
         let cards = indices

@@ -139,10 +139,7 @@ mod tests {
 
     #[test]
     fn only_a_page_that_cannot_fault_is_mapped() {
-        assert_eq!(
-            offer(page::MAGIC, page::BYTES, SealFlags::SHRINK),
-            Ok(memwarden_protocol::MAX_GPUS)
-        );
+        assert_eq!(offer(page::MAGIC, page::BYTES, SealFlags::SHRINK), Ok(page::MAX_SLOTS));
         assert_eq!(
             offer(page::MAGIC, page::BYTES, SealFlags::GROW).unwrap_err(),
             "the page is not sealed"

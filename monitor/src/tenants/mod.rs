@@ -2,6 +2,7 @@
 
 pub mod cgroup;
 pub mod process;
+pub mod watch;
 
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};

@@ -24,6 +24,17 @@ pub struct Document {
     pub gaps: Option<BTreeMap<String, u64>>,
     pub cards: Vec<Card>,
     pub tenants: Vec<Tenant>,
+    pub others: Vec<Other>,
+}
+
+/// A GPU process that is in no tenant, and so has no limit.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Other {
+    pub pid: Pid,
+    pub command: Option<String>,
+    pub cgroup: Option<String>,
+    pub gpu: Gpu,
+    pub used_bytes: Option<u64>,
 }
 
 /// An audited tenant gets no preload, no refusal and no signal. What would have happened is counted.
@@ -47,6 +58,7 @@ pub struct Pod {
 pub struct Card {
     pub index: Gpu,
     pub uuid: String,
+    pub name: Option<String>,
     pub total_bytes: u64,
     pub used_bytes: Option<u64>,
     /// The part of that which no tenant holds.
@@ -59,7 +71,7 @@ pub struct Tenant {
     pub parent: Option<String>,
     pub pod: Option<Pod>,
     pub mode: Mode,
-    /// It has no processes left, and is shown a little longer so that its last figures are scraped.
+    /// Only a scrape is shown a tenant that has ended, once, so that its last figures are not lost.
     pub ended: bool,
     /// Whether it asks for a compute limit, which memwarden does not enforce.
     pub wants_compute_limit: bool,

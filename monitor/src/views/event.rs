@@ -46,7 +46,7 @@ pub struct Event {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Holder {
-    pub tenant: String,
+    pub tenant: Option<String>,
     pub pid: Pid,
     pub command: Option<String>,
     pub used_bytes: u64,
@@ -60,4 +60,16 @@ pub struct Filter {
     pub tenant: Option<String>,
     pub since: Option<jiff::Timestamp>,
     pub until: Option<jiff::Timestamp>,
+}
+
+impl Filter {
+    pub fn admits(&self, event: &Event) -> bool {
+        let names = |wanted: &String| {
+            let rest = event.tenant.strip_prefix(wanted.trim_end_matches('/'));
+            rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+        };
+        self.tenant.as_ref().is_none_or(names)
+            && self.since.is_none_or(|since| event.time >= since)
+            && self.until.is_none_or(|until| event.time <= until)
+    }
 }

@@ -1,10 +1,14 @@
 //! The document as `memwarden status` prints it.
 
-use super::document::Document;
+use super::document::{Document, Mode, Other, Tenant};
 use super::text::{self, printable};
 
 fn figure(bytes: Option<u64>) -> String {
     bytes.map_or("?".into(), text::bytes)
+}
+
+fn limit(bytes: Option<u64>) -> String {
+    bytes.map_or("none".into(), text::bytes)
 }
 
 /// Columns as wide as their widest cell.
@@ -25,12 +29,17 @@ pub fn render(document: &Document) -> String {
     let (mut budgets, mut processes) = (Vec::new(), Vec::new());
     for tenant in &document.tenants {
         let name = printable(&tenant.name);
+        let state = match (tenant.frozen, tenant.mode) {
+            (true, _) => " (frozen)",
+            (false, Mode::Audit) => " (audit)",
+            (false, Mode::Enforce) => "",
+        };
         budgets.extend(tenant.gpus.iter().map(|gpu| {
             [
-                if tenant.frozen { format!("{name} (frozen)") } else { name.clone() },
+                format!("{name}{state}"),
                 gpu.index.to_string(),
                 figure(gpu.used_bytes),
-                gpu.limit_bytes.map_or("none".into(), text::bytes),
+                limit(gpu.limit_bytes),
                 text::bytes(gpu.peak_bytes),
                 text::bytes(gpu.reported_bytes),
                 figure(gpu.observed_bytes),
@@ -53,6 +62,10 @@ pub fn render(document: &Document) -> String {
     }
 
     let mut lines = vec![format!("gate: {}\n", document.gate)];
+    if document.mode == Mode::Audit {
+        lines.push("mode: audit\n".into());
+    }
+    lines.extend(document.tenants.iter().flat_map(findings));
     lines.extend(document.notes.iter().map(|note| format!("note: {}\n", printable(note))));
     let gaps = document.gaps.iter().flatten().filter(|(_, count)| **count > 0);
     lines.extend(gaps.map(|(cause, count)| {
@@ -67,11 +80,52 @@ pub fn render(document: &Document) -> String {
     } else {
         format!("\n{}", columns(heading, &budgets))
     });
-    if !processes.is_empty() {
-        lines.push(format!(
-            "\n{}",
-            columns(["TENANT", "PID", "COMMAND", "PRELOADED", "USED"], &processes)
-        ));
-    }
+    let hosts: Vec<_> = document.tenants.iter().filter_map(host_row).collect();
+    let others: Vec<_> = document.others.iter().map(other_row).collect();
+    lines.extend([
+        section(["TENANT", "HOST", "HOST LIMIT", "HOST PEAK", "PINNED", "PINNED LIMIT"], &hosts),
+        section(["TENANT", "PID", "COMMAND", "PRELOADED", "USED"], &processes),
+        section(["IN NO TENANT", "PID", "COMMAND", "GPU", "USED"], &others),
+    ]);
     lines.concat()
+}
+
+fn section<const N: usize>(heading: [&str; N], rows: &[[String; N]]) -> String {
+    if rows.is_empty() { String::new() } else { format!("\n{}", columns(heading, rows)) }
+}
+
+/// What enforcement would change for an audited tenant, and what memwarden never enforces.
+fn findings(tenant: &Tenant) -> impl Iterator<Item = String> {
+    let passed = tenant.gpus.iter().filter(|gpu| gpu.would_refuse > 0).map(|gpu| {
+        let (peak, limit) = (text::bytes(gpu.peak_bytes), limit(gpu.limit_bytes));
+        format!("would be refused on GPU {}: its peak is {peak}, and its limit {limit}", gpu.index)
+    });
+    let compute = "asks for a compute limit, which memwarden does not enforce";
+    let all = passed.chain(tenant.wants_compute_limit.then(|| compute.into()));
+    all.map(|finding| format!("note: tenant {:?} {finding}\n", tenant.name))
+}
+
+fn host_row(tenant: &Tenant) -> Option<[String; 6]> {
+    let is_pinning = tenant.pinned_bytes.is_some_and(|bytes| bytes > 0);
+    (is_pinning || tenant.host_bytes.or(tenant.pinned_limit_bytes).is_some()).then(|| {
+        [
+            printable(&tenant.name),
+            figure(tenant.host_bytes),
+            limit(tenant.host_limit_bytes),
+            figure(tenant.host_peak_bytes),
+            figure(tenant.pinned_bytes),
+            limit(tenant.pinned_limit_bytes),
+        ]
+    })
+}
+
+fn other_row(other: &Other) -> [String; 5] {
+    let name = |text: &Option<String>| printable(text.as_deref().unwrap_or("?"));
+    [
+        name(&other.cgroup),
+        other.pid.to_string(),
+        name(&other.command),
+        other.gpu.to_string(),
+        figure(other.used_bytes),
+    ]
 }
