@@ -36,27 +36,32 @@ fn install_under(base: &Path) -> Result<PathBuf> {
         !folder.as_os_str().as_bytes().iter().any(|c| b" :".contains(c)),
         "LD_PRELOAD cannot hold that path"
     );
+    install_in(&folder)
+}
+
+/// Makes the folder if need be, and returns the library's path.
+pub fn install_in(folder: &Path) -> Result<PathBuf> {
     // The command may drop to another user, who must be able to read it.
     let readable = Permissions::from_mode(0o755);
-    match fs::create_dir(&folder) {
-        Ok(()) => fs::set_permissions(&folder, readable.clone())?,
+    match fs::create_dir(folder) {
+        Ok(()) => fs::set_permissions(folder, readable.clone())?,
         Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => {}
         Err(error) => return Err(error.into()),
     }
-    let status = fs::symlink_metadata(&folder)?;
+    let (status, user) = (fs::symlink_metadata(folder)?, rustix::process::geteuid().as_raw());
     ensure!(
         status.is_dir() && status.uid() == user && status.mode() & 0o002 == 0,
         "{} is not ours alone",
         folder.display()
     );
     ensure!(
-        !rustix::fs::statvfs(&folder)?.f_flag.contains(StatVfsMountFlags::NOEXEC),
+        !rustix::fs::statvfs(folder)?.f_flag.contains(StatVfsMountFlags::NOEXEC),
         "it is mounted noexec"
     );
 
     let path = folder.join(NAME);
     if !fs::read(&path).is_ok_and(|found| found == PRELOAD) {
-        let mut fresh = tempfile::NamedTempFile::new_in(&folder)?;
+        let mut fresh = tempfile::NamedTempFile::new_in(folder)?;
         fresh.write_all(PRELOAD)?;
         fresh.as_file().set_permissions(readable)?;
         fresh.persist(&path)?;
