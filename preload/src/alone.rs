@@ -4,20 +4,20 @@
 //! process under its own pid, contexts and modules go uncounted.
 
 use core::ffi::{c_char, c_int};
-use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use core::sync::atomic::Ordering::SeqCst;
 
 use memwarden_protocol::MIB;
 use memwarden_protocol::hami::Card;
 use memwarden_protocol::message::{Kind, Reply, Verdict};
 use memwarden_protocol::overhead::Overhead;
 
+use crate::api::processes::MOST_PROCESSES;
 use crate::driver::{self, Handle};
 use crate::gpu::Gpu;
-use crate::sys::{self, Mapped};
+use crate::sys::{self, Line, Mapped};
 use crate::{elf, environment};
 
 const SPARE_LEASE_BYTES: u64 = 64 * MIB;
-const MOST_PROCESSES: u32 = 4096;
 
 /// Valid when zeroed.
 pub struct Alone {
@@ -40,28 +40,28 @@ impl Alone {
         };
         let text = b"no monitor governs this process, so it holds itself alone to CUDA_DEVICE_MEMORY_LIMIT; \
             other processes are not counted.";
-        sys::say(&[text, compute]);
+        Line::say(|line| line.text(text).text(compute));
     }
 
     /// The GPU as NVML numbers it. Without NVML, `CUDA_VISIBLE_DEVICES` is the best guide.
-    pub fn card(&mut self, gpu: Gpu) -> Card {
+    pub fn card(&mut self, gpu: &Gpu) -> Card {
         let uuid = gpu.slot.uuid();
         if self.nvml_device(gpu).is_some() {
             return Card { uuid, index: self.index, count: self.count };
         }
-        let ordinal = gpu.private.device.load(Relaxed).unsigned_abs();
+        let ordinal = gpu.device().unsigned_abs();
         let mut visible = environment::variable("CUDA_VISIBLE_DEVICES").split(|c| *c == b',');
-        let index = match visible.nth(ordinal as usize).map(<[u8]>::trim_ascii) {
+        self.index = match visible.nth(ordinal as usize).map(<[u8]>::trim_ascii) {
             Some([ones @ b'0'..=b'9']) => (ones - b'0').into(),
             Some([tens @ b'0'..=b'9', ones @ b'0'..=b'9']) => {
                 ((tens - b'0') * 10 + (ones - b'0')).into()
             }
             _ => ordinal,
         };
-        Card { uuid, index, count: 0 }
+        Card { uuid, index: self.index, count: 0 }
     }
 
-    fn nvml_device(&mut self, gpu: Gpu) -> Option<Handle> {
+    fn nvml_device(&mut self, gpu: &Gpu) -> Option<Handle> {
         if !core::mem::replace(&mut self.looked_for_nvml, true) {
             load_nvml()?;
             self.count = driver::get(driver::nvmlDeviceGetCount_v2)?;
@@ -74,7 +74,7 @@ impl Alone {
     }
 
     /// What NVML says that this process holds.
-    fn figure(&mut self, gpu: Gpu) -> Option<u64> {
+    fn figure(&mut self, gpu: &Gpu) -> Option<u64> {
         let device = self.nvml_device(gpu)?;
         let (mut list, mut count) =
             (Mapped::<[u64; 3]>::zeroed(MOST_PROCESSES as usize)?, MOST_PROCESSES);
@@ -85,7 +85,7 @@ impl Alone {
         Some(*bytes).filter(|bytes| *bytes != u64::MAX)
     }
 
-    fn measure(&mut self, gpu: Gpu, with_nvml: bool) {
+    fn measure(&mut self, gpu: &Gpu, with_nvml: bool) {
         let mark = gpu.slot.mark();
         let figure = if with_nvml { self.figure(gpu) } else { None };
         let handed = gpu.slot.handed.load(SeqCst);
@@ -98,7 +98,7 @@ impl Alone {
 
     pub fn decide(
         &mut self,
-        gpu: Gpu,
+        gpu: &Gpu,
         kind: Kind,
         bytes: u64,
         limit: u64,
@@ -133,26 +133,15 @@ impl Alone {
         if self.refusals > MOST_LINES {
             return;
         }
-        let numbers =
-            [sys::pid() as u64, bytes.div_ceil(MIB), self.index.into(), used / MIB, limit / MIB]
-                .map(Digits::of);
-        let [pid, bytes, gpu, used, limit] = numbers.each_ref().map(Digits::text);
-        let [what, unit]: [&[u8]; 2] =
-            if bytes == b"0" { [b"a context", b""] } else { [bytes, b" MiB"] };
-        sys::say(&[
-            b"refused: pid ",
-            pid,
-            b" asked for ",
-            what,
-            unit,
-            b" on GPU ",
-            gpu,
-            b", with ",
-            used,
-            b" MiB in use of its limit of ",
-            limit,
-            b" MiB",
-        ]);
+        Line::say(|line| {
+            line.text(b"refused: pid ").number(sys::pid() as u64).text(b" asked for ");
+            match bytes {
+                0 => line.text(b"a context"),
+                _ => line.number(bytes.div_ceil(MIB)).text(b" MiB"),
+            };
+            line.text(b" on GPU ").number(self.index.into()).text(b", with ").number(used / MIB);
+            line.text(b" MiB in use of its limit of ").number(limit / MIB).text(b" MiB")
+        });
     }
 }
 
@@ -170,26 +159,5 @@ fn load_nvml() -> Option<()> {
         let started = driver::nvmlInit_v2();
         libc::__errno_location().write(errno);
         started
-    }
-}
-
-/// A number in decimal, right-aligned.
-struct Digits([u8; 20]);
-
-impl Digits {
-    fn of(mut number: u64) -> Self {
-        let mut digits = [b' '; 20];
-        for digit in digits.iter_mut().rev() {
-            *digit = b'0' + (number % 10) as u8;
-            number /= 10;
-            if number == 0 {
-                break;
-            }
-        }
-        Self(digits)
-    }
-
-    fn text(&self) -> &[u8] {
-        self.0.trim_ascii_start()
     }
 }

@@ -8,8 +8,8 @@ use memwarden_protocol::{REFUSING_GATE_MARK, UNINSTALLED_MARK};
 
 use crate::alone::Alone;
 use crate::gpu::Gpu;
-use crate::process::Session;
-use crate::{environment, link};
+use crate::process::{Process, Session};
+use crate::{environment, link, watch};
 
 /// What is known of one GPU's limit. Valid when zeroed, and guarded by the session's lock.
 pub struct Standing {
@@ -23,28 +23,40 @@ pub struct Standing {
 }
 
 /// Decides a request. It never fails: with nobody to ask, the answer is a refusal.
-pub fn ask(gpu: Gpu, kind: Kind, bytes: u64) -> Reply {
+pub fn ask(gpu: &Gpu, kind: Kind, bytes: u64) -> Reply {
     gpu.process.link.with(|session| {
-        gpu.private.standing.with(|standing| {
-            let heard = if session.has_monitor {
+        let reply = gpu.standing.with(|standing| {
+            if gpu.is_host() {
+                standing.learn_host_limit(session);
+            }
+            let heard = if gpu.process.has_monitor() {
                 standing.ask_monitor(session, gpu, kind, bytes)
             } else {
                 None
             };
             heard.unwrap_or_else(|| standing.decide(session, gpu, kind, bytes))
-        })
+        });
+        watch::introduce(&gpu.process, session);
+        reply
     })
 }
 
+/// Asks the monitor whose pid this is. `None` if it is away.
+pub fn identify(process: &Process, pid: u64) -> Option<Reply> {
+    process
+        .link
+        .with(|session| session.ask(process, Request::new(Kind::IDENTIFY, 0, pid), false, None))
+}
+
 /// Reports to the monitor without waiting.
-pub fn tell(gpu: Gpu, kind: Kind, bytes: u64) {
-    if gpu.private.managed_by_monitor.load(Relaxed) {
+pub fn tell(gpu: &Gpu, kind: Kind, bytes: u64) {
+    if gpu.managed_by_monitor.load(Relaxed) {
         link::tell(&request(gpu, kind, bytes, NO_LIMIT));
     }
 }
 
-fn request(gpu: Gpu, kind: Kind, bytes: u64, own_limit: u64) -> Request {
-    Request { own_limit, ..Request::new(kind, gpu.number.into(), bytes) }
+fn request(gpu: &Gpu, kind: Kind, bytes: u64, own_limit: u64) -> Request {
+    Request { own_limit, ..Request::new(kind, gpu.number().into(), bytes) }
 }
 
 fn wants_memory(kind: Kind) -> bool {
@@ -57,18 +69,28 @@ impl Standing {
         self.own_limit = core::num::NonZeroU64::new(limit.unwrap_or(NO_LIMIT));
     }
 
+    /// HAMi's variables are not about the host. Every reply says whether the monitor limits it, so
+    /// a process need not wait for an absent one only to learn that it does not.
+    fn learn_host_limit(&mut self, session: &Session) {
+        self.own_limit = Some(core::num::NonZeroU64::MAX);
+        if session.flags & Reply::LIMITS_PINNED == 0 && session.has_heard {
+            self.last_limit = NO_LIMIT;
+        } else if self.last_limit == NO_LIMIT {
+            self.last_limit = 0;
+        }
+    }
+
     /// `None` where the process is to decide for itself.
     fn ask_monitor(
         &mut self,
         session: &mut Session,
-        gpu: Gpu,
+        gpu: &Gpu,
         kind: Kind,
         bytes: u64,
     ) -> Option<Reply> {
-        let (page, patient) =
-            (gpu.process.page()?, wants_memory(kind) && self.last_limit != NO_LIMIT);
+        let patient = wants_memory(kind) && self.last_limit != NO_LIMIT;
         let send = |session: &mut Session, kind, own_limit| {
-            session.link.ask(&session.run_dir, page, request(gpu, kind, bytes, own_limit), patient)
+            session.ask(&gpu.process, request(gpu, kind, bytes, own_limit), patient, None)
         };
         // Which of HAMi's variables applies depends on the GPU's number, which the monitor knows.
         if self.own_limit.is_none() && session.limits.any() {
@@ -84,23 +106,23 @@ impl Standing {
             return self.while_away(session, gpu, kind);
         };
         let is_managed = reply.verdict != Verdict::UNMANAGED;
-        gpu.private.managed_by_monitor.store(is_managed, Relaxed);
+        gpu.managed_by_monitor.store(is_managed, Relaxed);
         self.last_limit = reply.limit;
         self.last_others = reply.used.saturating_sub(gpu.spent());
         is_managed.then_some(reply)
     }
 
-    fn while_away(&mut self, session: &Session, gpu: Gpu, kind: Kind) -> Option<Reply> {
+    fn while_away(&mut self, session: &Session, gpu: &Gpu, kind: Kind) -> Option<Reply> {
         if session.run_dir.look_for(UNINSTALLED_MARK).is_ok() {
             self.last_limit = NO_LIMIT;
         }
         if self.last_limit == NO_LIMIT {
             return None;
         }
+        // A gate sees only video memory.
+        let is_unseen = gpu.uses_managed.load(Relaxed) || (gpu.is_host() && session.has_heard);
         let gate_refuses = session.run_dir.look_for(REFUSING_GATE_MARK).is_ok();
-        if gate_refuses
-            && matches!(kind, Kind::ASK | Kind::TRY | Kind::CONTEXT_BEGIN | Kind::EXPLAIN)
-        {
+        if gate_refuses && (kind == Kind::EXPLAIN || (wants_memory(kind) && !is_unseen)) {
             return None;
         }
         Some(Reply {
@@ -110,13 +132,13 @@ impl Standing {
         })
     }
 
-    fn decide(&mut self, session: &mut Session, gpu: Gpu, kind: Kind, bytes: u64) -> Reply {
+    fn decide(&mut self, session: &mut Session, gpu: &Gpu, kind: Kind, bytes: u64) -> Reply {
         if self.own_limit.is_none() && session.limits.any() {
             let card = self.alone.card(gpu);
             self.learn_own_limit(session, card);
         }
         let own_limit = self.own_limit.map_or(NO_LIMIT, Into::into);
-        let behind_gate = session.has_monitor && self.last_limit != NO_LIMIT;
+        let behind_gate = gpu.process.has_monitor() && self.last_limit != NO_LIMIT;
         if own_limit != NO_LIMIT
             && !behind_gate
             && !core::mem::replace(&mut session.said_alone, true)

@@ -1,28 +1,44 @@
-//! What each buffer costs. The driver hands out 2 MiB blocks, and small buffers share one, so a
+//! What each thing costs. The driver hands out 2 MiB blocks, and small buffers share one, so a
 //! block is charged with its first buffer and refunded with its last. Addresses tell which is which.
 
-use memwarden_protocol::{BLOCK_BYTES, MAX_GPUS};
+use memwarden_protocol::BLOCK_BYTES;
+use memwarden_protocol::page::{MAX_SLOTS, UNIT_BYTES};
 
-use crate::table::{Entry, Kind, Table};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Class {
-    Video,
-    Managed,
-}
+use crate::api::round_up;
+use crate::driver::Handle;
+use crate::table::{Class, Entry, Kind, Table};
 
 impl Entry {
-    pub const fn class(&self) -> Class {
-        if self.flag { Class::Managed } else { Class::Video }
+    /// Where a range of addresses ends.
+    pub const fn end(&self) -> u64 {
+        self.key.saturating_add(self.bytes)
+    }
+
+    /// A small array shares a block, and with no address to go by there is no telling which.
+    pub const fn hides_in_a_block(&self) -> bool {
+        matches!(self.kind, Kind::Array | Kind::Mipmap) && self.bytes <= BLOCK_BYTES / 2
+    }
+
+    /// The charge for anything but a buffer.
+    pub const fn rounded(&self) -> u64 {
+        match self.kind {
+            Kind::Array | Kind::Mipmap if !self.hides_in_a_block() => {
+                round_up(self.bytes, BLOCK_BYTES)
+            }
+            Kind::Registered => {
+                round_up(self.bytes.saturating_add(self.key % UNIT_BYTES), UNIT_BYTES)
+            }
+            _ => round_up(self.bytes, UNIT_BYTES),
+        }
     }
 }
 
 /// Valid when zeroed.
-#[derive(Default)]
+#[repr(C)]
 pub struct Books {
     pub table: Table,
-    /// Unused bytes in charged blocks, by GPU and class.
-    spare: [[u64; 2]; MAX_GPUS],
+    /// Unused bytes in charged blocks, by slot and class.
+    spare: [[u64; 3]; MAX_SLOTS],
 }
 
 impl Books {
@@ -31,12 +47,11 @@ impl Books {
         self.spare.get(usize::from(gpu)).is_some_and(|spare| spare[class as usize] >= bytes)
     }
 
-    /// Records a buffer, array or mipmap, and returns its charge. `None` if the host is out of
-    /// memory.
-    pub fn add(&mut self, entry: Entry) -> Option<u64> {
+    /// Records something, and returns its charge. `None` if the host is out of memory.
+    pub fn add(&mut self, entry: &Entry) -> Option<u64> {
         self.table.make_room().then(|| {
             self.table.put(entry);
-            self.cost(&entry, true)
+            self.cost(entry, true)
         })
     }
 
@@ -48,7 +63,13 @@ impl Books {
 
     fn cost(&mut self, entry: &Entry, adding: bool) -> u64 {
         if entry.kind != Kind::Buffer {
-            return entry.bytes;
+            return entry.rounded();
+        }
+        if entry.class == Class::Pooled {
+            let (pool, change) =
+                (self.table.get(Kind::Pool, entry.link), if adding { 1 } else { -1 });
+            pool.map(|pool| pool.references = pool.references.saturating_add_signed(change));
+            return 0;
         }
         let head = entry.bytes.min(entry.key.wrapping_neg() % BLOCK_BYTES);
         let tail = (entry.bytes - head) % BLOCK_BYTES;
@@ -72,41 +93,38 @@ impl Books {
             }
             Some(_) => self.table.remove(Kind::Block, key).map_or(0, |_| BLOCK_BYTES),
             None if adding => {
-                self.table.put(Entry { kind: Kind::Block, key, references: 1, ..Entry::default() });
+                self.table.put(&Entry { references: 1, ..Entry::new(Kind::Block, key, 0) });
                 BLOCK_BYTES
             }
             None => 0,
         };
         if let Some(spare) = self.spare.get_mut(usize::from(entry.gpu)) {
-            let (spare, change) = (&mut spare[entry.class() as usize], cost.wrapping_sub(bytes));
+            let (spare, change) = (&mut spare[entry.class as usize], cost.wrapping_sub(bytes));
             *spare = if adding { spare.wrapping_add(change) } else { spare.wrapping_sub(change) };
         }
         cost
     }
 
-    /// Forgets what a context held on a GPU, and returns the refunds by class. `None` stands for
-    /// the primary context, which owns whatever no other known context does.
-    pub fn take_context(&mut self, gpu: u8, context: Option<u64>) -> [u64; 2] {
-        let mut refunds = [0; 2];
-        // A removal may move an entry to a place that the walk has passed, so walk until none is left.
-        let mut again = true;
-        while core::mem::take(&mut again) {
-            let mut index = 0;
-            while let Some(entry) = self.table.at(index) {
-                let is_owned = matches!(entry.kind, Kind::Buffer | Kind::Array | Kind::Mipmap)
-                    && entry.gpu == gpu
-                    && context == self.table.get(Kind::Context, entry.link).map(|known| known.key);
-                if let Some((_, refund)) =
-                    is_owned.then(|| self.take(entry.kind, entry.key)).flatten()
-                {
-                    refunds[entry.class() as usize] += refund;
-                    again = true;
-                } else {
-                    index += 1;
-                }
+    /// Takes one more thing that a context held, going round the table from `position`. Zero stands
+    /// for the GPU's primary context, which owns whatever no other known context does.
+    pub fn take_from_context(
+        &mut self,
+        gpu: u8,
+        context: Handle,
+        position: &mut usize,
+    ) -> Option<(Entry, u64)> {
+        let length = self.table.entries().len();
+        for _ in 0..length {
+            let entry = *self.table.entries().get(*position & (length - 1))?;
+            if entry.kind != Kind::Vacant
+                && entry.home == gpu + 1
+                && context == self.table.get(Kind::Context, entry.link).map_or(0, |known| known.key)
+            {
+                return self.take(entry.kind, entry.key);
             }
+            *position += 1;
         }
-        refunds
+        None
     }
 }
 
@@ -116,38 +134,48 @@ mod tests {
 
     use super::*;
 
+    fn books() -> Books {
+        Books { table: Table::default(), spare: [[0; 3]; MAX_SLOTS] }
+    }
+
+    fn refunds(books: &mut Books, gpu: u8, context: Handle) -> u64 {
+        let mut position = 0;
+        let taken = core::iter::from_fn(|| books.take_from_context(gpu, context, &mut position));
+        taken.map(|(_, refund)| refund).sum()
+    }
+
     fn buffer(address: u64, bytes: u64, context: u64) -> Entry {
-        Entry { kind: Kind::Buffer, key: address, bytes, link: context, ..Entry::default() }
+        Entry { link: context, home: 1, ..Entry::new(Kind::Buffer, address, bytes) }
     }
 
     #[test]
     fn a_block_is_charged_with_its_first_buffer_and_refunded_with_its_last() {
-        let mut books = Books::default();
-        assert_eq!(books.add(buffer(2 * MIB, 1024, 0)), Some(2 * MIB));
-        assert_eq!(books.add(buffer(3 * MIB, MIB, 0)), Some(0));
-        assert!(books.may_fit(0, Class::Video, MIB - 1024) && !books.may_fit(0, Class::Video, MIB));
+        let mut books = books();
+        assert_eq!(books.add(&buffer(2 * MIB, 1024, 0)), Some(2 * MIB));
+        assert_eq!(books.add(&buffer(3 * MIB, MIB, 0)), Some(0));
+        assert!(books.may_fit(0, Class::Plain, MIB - 1024) && !books.may_fit(0, Class::Plain, MIB));
         assert_eq!(books.take(Kind::Buffer, 2 * MIB).unwrap().1, 0);
         assert_eq!(books.take(Kind::Buffer, 3 * MIB).unwrap().1, 2 * MIB);
-        assert!(!books.may_fit(0, Class::Video, 1));
+        assert!(!books.may_fit(0, Class::Plain, 1));
     }
 
     #[test]
     fn a_small_buffer_keeps_the_tail_of_a_large_one() {
-        let mut books = Books::default();
-        assert_eq!(books.add(buffer(2 * MIB, 5 * MIB, 0)), Some(6 * MIB));
-        assert_eq!(books.add(buffer(7 * MIB, 512, 0)), Some(0));
+        let mut books = books();
+        assert_eq!(books.add(&buffer(2 * MIB, 5 * MIB, 0)), Some(6 * MIB));
+        assert_eq!(books.add(&buffer(7 * MIB, 512, 0)), Some(0));
         assert_eq!(books.take(Kind::Buffer, 2 * MIB).unwrap().1, 4 * MIB);
     }
 
     #[test]
     fn a_context_takes_only_its_own_buffers_with_it() {
-        let mut books = Books::default();
-        books.table.insert(Entry { kind: Kind::Context, key: 7, ..Entry::default() });
+        let mut books = books();
+        books.table.insert(&Entry::new(Kind::Context, 7, 0));
         for n in 1..=1000 {
-            books.add(buffer(n * 2 * MIB, 1024, if n % 4 == 0 { 7 } else { 9 }));
+            books.add(&buffer(n * 2 * MIB, 1024, if n % 4 == 0 { 7 } else { 9 }));
         }
-        assert_eq!(books.take_context(0, Some(7)), [500 * MIB, 0]);
-        assert_eq!(books.take_context(1, None), [0, 0]);
-        assert_eq!(books.take_context(0, None), [1500 * MIB, 0]);
+        assert_eq!(refunds(&mut books, 0, 7), 500 * MIB);
+        assert_eq!(refunds(&mut books, 1, 0), 0);
+        assert_eq!(refunds(&mut books, 0, 0), 1500 * MIB);
     }
 }

@@ -1,10 +1,14 @@
 //! NVIDIA's own functions: those behind the hooks, and those that the hooks ask for help.
+//!
+//! Each has a number: the rows of the hook table come first, and then the helpers.
 
 use core::ffi::{CStr, c_int};
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicUsize};
 
-use crate::{elf, hooks};
+use memwarden_protocol::uuid::Uuid;
+
+use crate::{elf, forks, hooks};
 
 /// `CUresult` or `nvmlReturn_t`.
 pub type Status = u32;
@@ -12,20 +16,40 @@ pub type Status = u32;
 pub type Device = c_int;
 /// Any of the driver's opaque pointers.
 pub type Handle = u64;
-/// Any hooked function, with its arguments as they lie in registers.
-pub type Function = extern "C" fn(u64, u64, u64, u64, u64, u64) -> Status;
 
-pub const SUCCESS: Status = 0;
-pub const OUT_OF_MEMORY: Status = 2;
 const CUDA_NOT_FOUND: Status = 500;
 const NVML_FUNCTION_NOT_FOUND: Status = 13;
+
+const COUNT: usize = hooks::COUNT + HELPER_COUNT;
+
+/// The names, end to end, and where each starts.
+static NAMES: ([u8; hooks::NAMES.len() + HELPER_NAMES.len()], [u16; COUNT]) = {
+    let (mut text, mut starts) = ([0; _], [0; _]);
+    let (hooked, helpers) = text.split_at_mut(hooks::NAMES.len());
+    hooked.copy_from_slice(hooks::NAMES.as_bytes());
+    helpers.copy_from_slice(HELPER_NAMES.as_bytes());
+    let (mut at, mut number) = (0_u16, 1);
+    while number < COUNT {
+        at += 1;
+        if text[at as usize - 1] == 0 {
+            starts[number] = at;
+            number += 1;
+        }
+    }
+    (text, starts)
+};
+
+pub fn name(number: usize) -> &'static CStr {
+    let start = NAMES.1.get(number).map_or(0, |start| usize::from(*start));
+    // SAFETY: a terminated name starts there.
+    unsafe { CStr::from_ptr(NAMES.0.as_ptr().add(start).cast()) }
+}
 
 /// A program may unload libcuda after a mere look at it, and NVML at any time. So only libcuda's
 /// addresses are kept, and only once it is in use.
 static REMEMBERING: AtomicBool = AtomicBool::new(false);
 
-static ADDRESSES: [AtomicUsize; hooks::COUNT + HELPER_COUNT] =
-    [const { AtomicUsize::new(0) }; hooks::COUNT + HELPER_COUNT];
+static ADDRESSES: [AtomicUsize; COUNT] = [const { AtomicUsize::new(0) }; COUNT];
 
 /// Forgets every address, since libcuda may have been loaded anew.
 pub fn remember_addresses(from_now_on: bool) {
@@ -36,47 +60,45 @@ pub fn remember_addresses(from_now_on: bool) {
 }
 
 fn is_nvml(name: &CStr) -> bool {
-    name.to_bytes().starts_with(b"nvml")
+    name.to_bytes().first() == Some(&b'n')
 }
 
 fn find(name: &CStr) -> Option<usize> {
+    forks::start_guarding();
     let library: &[u8] = if is_nvml(name) { b"libnvidia-ml.so" } else { b"libcuda.so" };
     elf::search(&mut |object| object.is_called(library).then(|| object.symbol(name))?)
 }
 
-#[inline(never)]
-fn address(index: usize, name: &CStr) -> Option<usize> {
+/// Where the driver has the function with this number.
+pub fn address(number: usize) -> Option<usize> {
     #[cold]
-    fn first_time(cell: &AtomicUsize, name: &CStr) -> Option<usize> {
-        let found = find(name)?;
-        if REMEMBERING.load(Relaxed) && !is_nvml(name) && name != c"cuInit" {
+    #[inline(never)]
+    fn first_time(cell: &AtomicUsize, number: usize) -> Option<usize> {
+        let found = find(name(number))?;
+        let may_go = is_nvml(name(number)) || number == hooks::Row::cuInit as usize;
+        if REMEMBERING.load(Relaxed) && !may_go {
             cell.store(found, Relaxed);
         }
         Some(found)
     }
-    let cell = ADDRESSES.get(index)?;
+    let cell = ADDRESSES.get(number)?;
     match cell.load(Relaxed) {
-        0 => first_time(cell, name),
+        0 => first_time(cell, number),
         known => Some(known),
     }
 }
 
-/// The driver's function behind a row of the hook table.
-#[inline]
-pub fn hooked(row: usize) -> Option<usize> {
-    address(row, hooks::NAMES.get(row)?)
-}
-
-/// Calls the driver's function behind a row, or says that the driver lacks it.
-#[inline]
-pub fn forward(row: usize, [rdi, rsi, rdx, rcx, r8, r9]: [u64; 6]) -> impl Fn() -> Status {
-    move || match hooked(row) {
+/// Calls one of the driver's functions, or says that the driver lacks it.
+#[inline(never)]
+pub fn forward(number: usize, &[rdi, rsi, rdx, rcx, r8, r9]: &[u64; 6]) -> Status {
+    type Function = extern "C" fn(u64, u64, u64, u64, u64, u64) -> Status;
+    match address(number) {
         Some(real) => {
             // SAFETY: the function reads only the registers of its own parameters.
             let real = unsafe { core::mem::transmute::<usize, Function>(real) };
             real(rdi, rsi, rdx, rcx, r8, r9)
         }
-        None if hooks::NAMES.get(row).is_some_and(|name| is_nvml(name)) => NVML_FUNCTION_NOT_FOUND,
+        None if is_nvml(name(number)) => NVML_FUNCTION_NOT_FOUND,
         None => CUDA_NOT_FOUND,
     }
 }
@@ -87,17 +109,45 @@ pub fn landmark(name: &CStr) -> (&'static CStr, Option<usize>) {
     (landmark, find(landmark))
 }
 
-macro_rules! c_name {
-    ($name:ident) => {
-        const {
-            match CStr::from_bytes_with_nul(concat!(stringify!($name), "\0").as_bytes()) {
-                Ok(name) => name,
-                Err(_) => unreachable!(),
-            }
-        }
-    };
+/// What a helper can be passed.
+trait Argument {
+    fn register(self) -> u64;
 }
-pub(crate) use c_name;
+
+impl Argument for u64 {
+    fn register(self) -> u64 {
+        self
+    }
+}
+
+impl Argument for u32 {
+    fn register(self) -> u64 {
+        self.into()
+    }
+}
+
+impl Argument for c_int {
+    fn register(self) -> u64 {
+        self.cast_unsigned().into()
+    }
+}
+
+impl<T> Argument for *mut T {
+    fn register(self) -> u64 {
+        self.expose_provenance() as u64
+    }
+}
+
+impl<T> Argument for &mut T {
+    fn register(self) -> u64 {
+        core::ptr::from_mut(self).register()
+    }
+}
+
+#[inline(never)]
+fn help(first: u64, second: u64, third: u64, number: usize) -> Option<()> {
+    (forward(number, &[first, second, third, 0, 0, 0]) == 0).then_some(())
+}
 
 macro_rules! helpers {
     ($($name:ident($($parameter:ident: $type:ty),*);)*) => {
@@ -105,16 +155,15 @@ macro_rules! helpers {
         enum Helper { $($name),* }
 
         const HELPER_COUNT: usize = [$(Helper::$name),*].len();
+        const HELPER_NAMES: &str = concat!($(stringify!($name), "\0"),*);
 
         $(
             /// `None` if the driver lacks the function or the call fails.
             #[inline]
             #[expect(non_snake_case, reason = "NVIDIA's names")]
             pub fn $name($($parameter: $type),*) -> Option<()> {
-                let real = address(hooks::COUNT + Helper::$name as usize, c_name!($name))?;
-                // SAFETY: this is the signature that NVIDIA's header gives the name.
-                let real = unsafe { core::mem::transmute::<usize, extern "C" fn($($type),*) -> Status>(real) };
-                (real($($parameter),*) == SUCCESS).then_some(())
+                let [first, second, third, ..] = [$($parameter.register(),)* 0, 0, 0];
+                help(first, second, third, hooks::COUNT + Helper::$name as usize)
             }
         )*
     };
@@ -125,6 +174,8 @@ helpers! {
     cuCtxDestroy_v2(context: Handle);
     cuCtxGetCurrent(out: &mut Handle);
     cuCtxGetDevice(out: &mut Device);
+    cuCtxPopCurrent_v2(out: &mut Handle);
+    cuCtxPushCurrent_v2(context: Handle);
     cuCtxSynchronize();
     cuDeviceGetCount(out: &mut c_int);
     cuDeviceGetDefaultMemPool(out: &mut Handle, device: Device);
@@ -139,21 +190,23 @@ helpers! {
     cuGraphMemAllocNodeGetParams(node: Handle, out: &mut crate::api::graph::AllocationNode);
     cuGraphMemFreeNodeGetParams(node: Handle, out: &mut u64);
     cuGraphNodeGetType(node: Handle, out: &mut u32);
+    cuGreenCtxDestroy(context: Handle);
     cuMemFreeAsync(address: u64, stream: Handle);
+    cuMemFreeHost(address: u64);
     cuMemFree_v2(address: u64);
+    cuMemHostUnregister(address: u64);
     cuMemPoolGetAttribute(pool: Handle, attribute: u32, out: &mut u64);
     cuMemPoolTrimTo(pool: Handle, keep: u64);
+    cuMemRelease(memory: Handle);
     cuMipmappedArrayDestroy(array: Handle);
     cuStreamGetCtx(stream: Handle, out: &mut Handle);
-    cuCtxPushCurrent_v2(context: Handle);
-    cuCtxPopCurrent_v2(out: &mut Handle);
     cuStreamIsCapturing(stream: Handle, out: &mut u32);
     cuStreamSynchronize(stream: Handle);
-    nvmlInit_v2();
     nvmlDeviceGetComputeRunningProcesses_v3(device: Handle, count: &mut u32, list: *mut [u64; 3]);
     nvmlDeviceGetCount_v2(out: &mut u32);
     nvmlDeviceGetHandleByIndex_v2(index: u32, out: &mut Handle);
     nvmlDeviceGetUUID(device: Handle, out: &mut [u8; 96], length: u32);
+    nvmlInit_v2();
 }
 
 /// The value that a helper writes to its out-parameter.
@@ -164,8 +217,8 @@ pub fn get<T: Default>(ask: impl FnOnce(&mut T) -> Option<()>) -> Option<T> {
 }
 
 /// The UUID of an NVML device.
-pub fn nvml_uuid(device: Handle) -> Option<memwarden_protocol::uuid::Uuid> {
+pub fn nvml_uuid(device: Handle) -> Option<Uuid> {
     let mut text = [0; 96];
     nvmlDeviceGetUUID(device, &mut text, 96)?;
-    memwarden_protocol::uuid::Uuid::parse(text.split(|c| *c == 0).next()?)
+    Uuid::parse(text.split(|c| *c == 0).next()?)
 }

@@ -7,6 +7,8 @@ use core::ffi::{CStr, c_char, c_int, c_void};
 
 use libc::{Elf64_Phdr, Elf64_Sym, dl_phdr_info};
 
+use crate::forks;
+
 const DT_HASH: u64 = 4;
 const DT_STRTAB: u64 = 5;
 const DT_SYMTAB: u64 = 6;
@@ -28,7 +30,7 @@ pub fn search(visit: &mut dyn FnMut(&Object<'_>) -> Option<usize>) -> Option<usi
     }
     let mut state: State<'_> = (visit, None);
     // SAFETY: `step` expects this state, which outlives the call.
-    unsafe { libc::dl_iterate_phdr(Some(step), (&raw mut state).cast()) };
+    forks::held_off(|| _ = unsafe { libc::dl_iterate_phdr(Some(step), (&raw mut state).cast()) });
     state.1
 }
 

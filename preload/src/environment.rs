@@ -5,7 +5,7 @@ use core::ffi::{CStr, c_char};
 use memwarden_protocol::hami::{self, Limits};
 use memwarden_protocol::{DEFAULT_RUN_DIR, RUN_DIR_VARIABLE};
 
-use crate::sys::{self, Errno};
+use crate::sys::{self, Errno, Line};
 
 unsafe extern "C" {
     static environ: *const *const c_char;
@@ -34,15 +34,14 @@ pub fn variable(wanted: &str) -> &'static [u8] {
 pub fn read_limits(limits: &mut Limits) -> bool {
     variables().all(|(name, value)| {
         let complain = |cause: memwarden_protocol::size::SizeError| {
-            let cause = cause.text().as_bytes();
-            sys::say(&[
-                name,
-                b"=\"",
-                value,
-                b"\": ",
-                cause,
-                b". No GPU memory is granted until it is mended.",
-            ]);
+            Line::say(|line| {
+                line.text(name)
+                    .text(b"=\"")
+                    .text(value)
+                    .text(b"\": ")
+                    .text(cause.text().as_bytes());
+                line.text(b". No GPU memory is granted until it is mended.")
+            });
         };
         limits.read(name, value).map_err(complain).is_ok()
     })
@@ -59,10 +58,17 @@ impl RunDir {
     /// The size of `sun_path`.
     const CAPACITY: usize = 108;
 
+    /// The variable is not heeded in a set-user-id program, nor in a container that the node's
+    /// monitor has mounted the library and its socket in.
     pub fn read(&mut self) {
+        let is_in_container = || {
+            sys::access(c"/.memwarden/libmemwarden.so").is_ok()
+                && sys::access(c"/run/memwarden/clients/socket").is_ok()
+        };
         // SAFETY: it takes a number.
         let is_setuid = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
-        let chosen = Some(variable(RUN_DIR_VARIABLE)).filter(|path| !path.is_empty() && !is_setuid);
+        let chosen = Some(variable(RUN_DIR_VARIABLE))
+            .filter(|path| !path.is_empty() && !is_setuid && !is_in_container());
         for (to, from) in self.0.iter_mut().zip(chosen.unwrap_or(DEFAULT_RUN_DIR.as_bytes())) {
             *to = *from;
         }

@@ -19,17 +19,19 @@ const BRIEF_MS: i64 = 500;
 
 /// A descriptor of ours. The program may close it and reuse the number, so each use checks it.
 pub struct Kept {
+    /// Zero for none: ours are moved above the standard streams.
     number: AtomicI32,
     identity: AtomicU64,
 }
 
-// These two are not in `Process`, so that a fork child can still close its copies.
+// These are not in `Process`, so that a fork child can still close its copies.
 static SOCKET: Kept = Kept::none();
 pub static PAGE_FILE: Kept = Kept::none();
+pub static USERFAULTFD: Kept = Kept::none();
 
 impl Kept {
     const fn none() -> Self {
-        Self { number: AtomicI32::new(-1), identity: AtomicU64::new(0) }
+        Self { number: AtomicI32::new(0), identity: AtomicU64::new(0) }
     }
 
     pub fn keep(&self, file: Fd) {
@@ -37,19 +39,21 @@ impl Kept {
         self.number.store(file.0, SeqCst);
     }
 
-    fn get(&self) -> Option<Fd> {
+    pub fn get(&self) -> Option<Fd> {
         let file = Fd(self.number.load(SeqCst));
-        (file.0 >= 0 && file.identity() == Some(self.identity.load(SeqCst))).then_some(file)
+        (file.0 > 0 && file.identity() == Some(self.identity.load(SeqCst))).then_some(file)
+    }
+
+    pub fn close(&self) {
+        self.get().map(Fd::close);
+        self.number.store(0, SeqCst);
     }
 }
 
 pub fn close_inherited() {
-    for kept in [&SOCKET, &PAGE_FILE] {
-        if let Some(file) = kept.get() {
-            file.close();
-        }
-        kept.number.store(-1, SeqCst);
-    }
+    SOCKET.close();
+    PAGE_FILE.close();
+    USERFAULTFD.close();
 }
 
 /// Sends a request that needs no reply. It is dropped if the monitor is away or behind.
@@ -62,37 +66,40 @@ pub fn tell(request: &Request) {
 /// Valid when zeroed.
 pub struct Link {
     sequence: u64,
+    /// How many have been made.
+    pub connections: u32,
     connected: bool,
     /// The last wait ran out, and no answer has come since.
     gave_up: bool,
 }
 
 impl Link {
-    /// The monitor's reply, or `None` if it is away. Only a `patient` request waits for a restart.
+    /// See [`crate::process::Session::ask`].
     pub fn ask(
         &mut self,
         run_dir: &RunDir,
         page: &Page,
         mut request: Request,
         patient: bool,
+        passed: Option<Fd>,
     ) -> Option<Reply> {
         self.sequence += 1;
         request.sequence = self.sequence;
         let patient = patient && !self.gave_up;
         let deadline = sys::now_ms() + if self.gave_up { BRIEF_MS } else { PATIENCE_MS };
         loop {
-            if let Some(socket) =
-                SOCKET.get().filter(|_| self.connected).or_else(|| connect(run_dir, page))
-            {
-                let was_connected = core::mem::replace(&mut self.connected, true);
-                match exchange(socket, &request, deadline) {
+            let old = SOCKET.get().filter(|_| self.connected);
+            if let Some(socket) = old.or_else(|| connect(run_dir, page)) {
+                self.connected = true;
+                self.connections = self.connections.wrapping_add(old.is_none().into());
+                match exchange(socket, &request, passed, deadline) {
                     Ok(reply) => {
                         self.gave_up = reply.is_none();
                         return reply;
                     }
                     Err(Broken) => self.connected = false,
                 }
-                if was_connected {
+                if old.is_some() {
                     continue;
                 }
             }
@@ -113,11 +120,8 @@ fn connect(run_dir: &RunDir, page: &Page) -> Option<Fd> {
     let socket = run_dir.with(CLIENT_SOCKET, Fd::connect)??;
     let address = core::ptr::from_ref(page).addr() as u64;
     let hello = Request::new(Kind::HELLO, message::VERSION, address);
-    if socket.send(hello.as_bytes(), PAGE_FILE.get()).is_err() {
-        socket.close();
-        return None;
-    }
-    let socket = socket.moved(SOCKET.get())?;
+    let socket = socket.kept_if(socket.send(hello.as_bytes(), PAGE_FILE.get())).ok()?;
+    let socket = socket.moved(SOCKET.get()).ok()?;
     SOCKET.keep(socket);
     Some(socket)
 }
@@ -125,11 +129,16 @@ fn connect(run_dir: &RunDir, page: &Page) -> Option<Fd> {
 struct Broken;
 
 /// `None` if the deadline passes. Replies to requests that were given up are skipped.
-fn exchange(socket: Fd, request: &Request, deadline: i64) -> Result<Option<Reply>, Broken> {
+fn exchange(
+    socket: Fd,
+    request: &Request,
+    passed: Option<Fd>,
+    deadline: i64,
+) -> Result<Option<Reply>, Broken> {
     let mut reply = Reply::new_zeroed();
     let mut sent = false;
     loop {
-        sent = match if sent { Ok(()) } else { socket.send(request.as_bytes(), None) } {
+        sent = match if sent { Ok(()) } else { socket.send(request.as_bytes(), passed) } {
             Ok(()) => true,
             Err(libc::EAGAIN) => false,
             Err(_) => return Err(Broken),

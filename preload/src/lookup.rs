@@ -12,9 +12,9 @@ use core::ffi::{CStr, c_char, c_int};
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
 
-use crate::api::{Call, In, Out};
-use crate::driver::{self, SUCCESS, Status};
-use crate::{elf, hooks};
+use crate::api::{In, Out};
+use crate::call::{Call, Outcome};
+use crate::{driver, elf, hooks};
 
 /// Where each export jumps to, once that is settled.
 static TARGETS: [AtomicUsize; hooks::COUNT] = [const { AtomicUsize::new(0) }; hooks::COUNT];
@@ -31,7 +31,7 @@ macro_rules! export {
             concat!(".type memwarden_", stringify!($name), ", @function"),
             concat!("memwarden_", stringify!($name), ":"),
             "endbr64",
-            "mov r11d, {row}",
+            "mov r11b, {row}",
             "jmp {enter}",
             concat!(".symver memwarden_", stringify!($name), ", ", stringify!($name), "@MEMWARDEN"),
             row = const $row,
@@ -42,10 +42,11 @@ macro_rules! export {
 #[cfg(feature = "exports")]
 pub(crate) use export;
 
-/// Jumps to the target of row `r11`, with the arguments and the return address untouched.
+/// Jumps to the target of row `r11b`, with the arguments and the return address untouched.
 #[unsafe(naked)]
 pub extern "C" fn enter() {
     core::arch::naked_asm!(
+        "movzx r11d, r11b",
         "lea rax, [rip + {targets}]",
         "mov rax, [rax + 8 * r11]",
         "test rax, rax",
@@ -63,9 +64,9 @@ pub extern "C" fn enter() {
 }
 
 extern "C" fn target(row: usize) -> usize {
-    let next = hooks::NAMES.get(row).and_then(|name| elf::next_definition(name));
-    let other = next.filter(|next| Some(*next) != driver::hooked(row));
-    let target = other.or(hooks::hook(row)).unwrap_or(0);
+    let genuine = driver::address(row);
+    let other = elf::next_definition(driver::name(row)).filter(|next| Some(*next) != genuine);
+    let target = other.unwrap_or(hooks::hook(row));
     if let Some(cell) = TARGETS.get(row).filter(|_| other.is_none()) {
         cell.store(target, Relaxed);
     }
@@ -113,9 +114,9 @@ extern "C" fn answer(handle: usize, name: In<u8>, caller: usize) -> Answer {
         let name = name
             .text()
             .filter(|name| matches!(name.to_bytes(), [b'c', b'u', ..] | [b'n', b'v', ..]))?;
-        let row = hooks::NAMES.iter().position(|hooked| *hooked == name)?;
-        let genuine = driver::hooked(row)?;
-        finds(dlsym?, handle, name, caller, genuine).then(|| hooks::hook(row))?
+        let row = (0..hooks::COUNT).find(|row| driver::name(*row) == name)?;
+        let genuine = driver::address(row)?;
+        finds(dlsym?, handle, name, caller, genuine).then(|| hooks::hook(row))
     };
     hook().map_or(Answer { value: 0, jump_to: real }, |value| Answer { value, jump_to: 0 })
 }
@@ -163,26 +164,21 @@ fn among_dependencies(dlsym: Dlsym, name: &CStr, caller: usize) -> Option<usize>
 
 /// `cuGetProcAddress`. The driver answers with the very address of an export, so the swap goes by
 /// address and needs no rule about versions or stream flags.
-pub fn procedure(call: Call<'_>, name: In<u8>, out: Out<u64>) -> Status {
-    let status = call();
-    if let (SUCCESS, Some(name)) = (status, name.text())
-        && let Some(found) = out.get()
-    {
-        let mut rows = hooks::NAMES.iter().enumerate();
-        let row = rows.find(|(row, hooked)| {
-            hooked.to_bytes().starts_with(name.to_bytes())
-                && driver::hooked(*row).is_some_and(|genuine| genuine as u64 == found)
+pub fn procedure(call: &Call, name: In<u8>, out: Out<u64>) -> Outcome {
+    call.run()?;
+    if let (Some(name), Some(found)) = (name.text(), out.get()) {
+        let row = (0..hooks::COUNT).find(|row| {
+            driver::name(*row).to_bytes().starts_with(name.to_bytes())
+                && driver::address(*row).is_some_and(|genuine| genuine as u64 == found)
         });
-        if let Some(hook) = row.and_then(|(row, _)| hooks::hook(row)) {
-            out.set(hook as u64);
-        }
+        row.map(|row| out.set(hooks::hook(row) as u64));
     }
-    status
+    Ok(())
 }
 
 /// `cuInit`.
-pub fn initialise(call: Call<'_>) -> Status {
-    let status = call();
-    driver::remember_addresses(status == SUCCESS);
-    status
+pub fn initialise(call: &Call) -> Outcome {
+    let outcome = call.run();
+    driver::remember_addresses(outcome.is_ok());
+    outcome
 }

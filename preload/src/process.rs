@@ -3,52 +3,88 @@
 //! It lies in a mapping that a fork child finds zeroed, and zeros are the state of a process that
 //! has not begun. So a child inherits no held lock and no lease, with no fork handler needed.
 
-use core::ptr::NonNull;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use core::sync::atomic::{AtomicPtr, AtomicU8, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicUsize};
 
 use memwarden_protocol::hami::Limits;
-use memwarden_protocol::page::{self, Page};
+use memwarden_protocol::message::{Reply, Request};
+use memwarden_protocol::page::{self, MAX_SLOTS, Page};
 use memwarden_protocol::uuid::Uuid;
 use memwarden_protocol::{CLIENT_SOCKET, MAX_GPUS};
 
 use crate::books::Books;
+use crate::call::{Stop, pass_unless};
 use crate::driver::{self, Device};
 use crate::environment::{self, RunDir};
-use crate::gpu::{Gpu, Private};
+use crate::gpu::Gpu;
 use crate::link::{self, Link};
 use crate::lock::Lock;
 use crate::sys::{self, Fd, OnFork};
+use crate::table::{Entry, Kind};
+use crate::watch::Watch;
 
-/// Why a call is not charged.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Uncharged {
-    /// There is no limit to keep, or the driver will reject the call. It goes to the driver.
-    Passes,
-    /// There is a limit, but it cannot be kept. The call is refused.
-    Blocked,
+/// A reference to something that is never unmapped. This module binds each before it lets anyone
+/// reach it.
+pub struct Bound<T>(AtomicPtr<T>);
+
+impl<T> Bound<T> {
+    fn bind(&self, to: &'static T) {
+        self.0.store(core::ptr::from_ref(to).cast_mut(), Relaxed);
+    }
+}
+
+impl<T> core::ops::Deref for Bound<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        // SAFETY: see the type.
+        unsafe { &*self.0.load(Relaxed) }
+    }
 }
 
 /// Every field must be valid when zeroed.
+#[repr(C)]
 pub struct Process {
     /// Set only on kernels that cannot zero a mapping on fork (before 4.14, and gVisor).
     pid: AtomicUsize,
+    page: Bound<Page>,
     stage: AtomicU8,
-    page: AtomicPtr<Page>,
-    /// For each CUDA ordinal, its slot plus one.
-    ordinals: [AtomicU8; MAX_GPUS],
-    private: [Private; MAX_GPUS],
+    has_monitor: AtomicBool,
+    /// How many of `gpus` are in use. The page's count is not ours alone to write.
+    gpu_count: AtomicU8,
+    /// For each CUDA ordinal and then for the host, its slot plus one.
+    ordinals: [AtomicU8; MAX_SLOTS],
     pub books: Lock<Books>,
     pub link: Lock<Session>,
+    gpus: [Gpu; MAX_SLOTS],
 }
 
 /// What is read once at the start, and the connection.
+#[repr(C)]
 pub struct Session {
+    pub link: Link,
+    pub watch: Watch,
+    /// Whether the monitor has ever answered, and the flags of its last answer.
+    pub has_heard: bool,
+    pub flags: u64,
+    pub said_alone: bool,
     pub run_dir: RunDir,
     pub limits: Limits,
-    pub has_monitor: bool,
-    pub said_alone: bool,
-    pub link: Link,
+}
+
+impl Session {
+    /// The monitor's reply, or `None` if it is away. Only a `patient` request waits for a restart.
+    pub fn ask(
+        &mut self,
+        process: &Process,
+        request: Request,
+        patient: bool,
+        passed: Option<Fd>,
+    ) -> Option<Reply> {
+        let reply = self.link.ask(&self.run_dir, &process.page, request, patient, passed)?;
+        (self.has_heard, self.flags) = (true, reply.flags);
+        Some(reply)
+    }
 }
 
 const NOT_BEGUN: u8 = 0;
@@ -67,19 +103,24 @@ impl Process {
     }
 
     /// The process, if it has charged anything. A call that only gives memory back needs no more.
-    pub fn charging() -> Option<&'static Self> {
-        Self::current().filter(|process| process.stage.load(Acquire) == CHARGING)
+    pub fn charging() -> Result<&'static Self, Stop> {
+        Self::current().filter(|process| process.stage() == CHARGING).ok_or(Stop::PASS)
     }
 
-    pub fn begin() -> Result<&'static Self, Uncharged> {
-        let process = Self::current().or_else(Self::create).ok_or(Uncharged::Blocked)?;
-        if process.stage.load(Acquire) == NOT_BEGUN {
+    fn stage(&self) -> u8 {
+        self.stage.load(Acquire)
+    }
+
+    /// With no limit to keep, a call is passed on. With one that cannot be kept, it is refused.
+    pub fn begin() -> Result<&'static Self, Stop> {
+        let process = Self::current().or_else(Self::create).ok_or(Stop::REFUSED)?;
+        if process.stage() == NOT_BEGUN {
             process.link.with(|session| process.start(session));
         }
-        match process.stage.load(Acquire) {
+        match process.stage() {
             CHARGING => Ok(process),
-            PASSING => Err(Uncharged::Passes),
-            _ => Err(Uncharged::Blocked),
+            PASSING => Err(Stop::PASS),
+            _ => Err(Stop::REFUSED),
         }
     }
 
@@ -105,19 +146,20 @@ impl Process {
     /// If the page cannot be made, for want of descriptors say, the next call tries again.
     #[cold]
     fn start(&self, session: &mut Session) {
-        if self.stage.load(Acquire) != NOT_BEGUN {
+        if self.stage() != NOT_BEGUN {
             return;
         }
         link::close_inherited();
         session.run_dir.read();
         let socket = session.run_dir.look_for(CLIENT_SOCKET);
-        session.has_monitor = !matches!(socket, Err(libc::ENOENT | libc::ENOTDIR));
+        let has_monitor = !matches!(socket, Err(libc::ENOENT | libc::ENOTDIR));
         let stage = if !environment::read_limits(&mut session.limits) {
             BLOCKING
-        } else if !session.has_monitor && !session.limits.any() {
+        } else if !has_monitor && !session.limits.any() {
             PASSING
-        } else if let Some(page) = make_page(session.has_monitor) {
-            self.page.store(page.as_ptr(), Release);
+        } else if let Some(page) = make_page(has_monitor) {
+            self.page.bind(page);
+            self.has_monitor.store(has_monitor, Relaxed);
             CHARGING
         } else {
             NOT_BEGUN
@@ -125,55 +167,106 @@ impl Process {
         self.stage.store(stage, Release);
     }
 
-    pub fn page(&self) -> Option<&'static Page> {
-        // SAFETY: the pointer is null or a mapping that is never unmapped, and any bits are valid.
-        unsafe { self.page.load(Acquire).as_ref() }
+    /// Whether a monitor's socket was there at the start.
+    pub fn has_monitor(&self) -> bool {
+        self.has_monitor.load(Relaxed)
+    }
+
+    fn used_gpus(&self) -> &[Gpu] {
+        self.gpus.get(..self.gpu_count.load(Acquire).into()).unwrap_or_default()
     }
 
     /// The GPU in a slot that is in use.
-    pub fn gpu(&'static self, number: u8) -> Option<Gpu> {
-        let index = usize::from(number);
-        Some(Gpu {
-            process: self,
-            number,
-            slot: self.page()?.slots.get(index)?,
-            private: self.private.get(index)?,
-        })
+    pub fn gpu(&self, number: u8) -> Option<&Gpu> {
+        self.used_gpus().get(usize::from(number))
     }
 
-    pub fn gpus(&'static self) -> impl Iterator<Item = Gpu> {
-        let count = self.page().map_or(0, |page| page.slot_count.load(SeqCst));
-        (0..u8::try_from(count).unwrap_or(0)).filter_map(|number| self.gpu(number))
+    /// Those that the process has dealt with.
+    pub fn gpus() -> &'static [Gpu] {
+        Self::current().map_or(&[], Self::used_gpus)
     }
 
-    pub fn gpu_of_device(&'static self, device: Device) -> Option<Gpu> {
-        let cell = self.ordinals.get(usize::try_from(device).ok()?)?;
-        if let Some(number) = cell.load(Acquire).checked_sub(1) {
-            return self.gpu(number);
-        }
-        let gpu =
-            self.gpu_of_uuid(Uuid(driver::get(|out| driver::cuDeviceGetUuid(out, device))?))?;
+    fn known(ordinal: usize) -> Option<&'static Gpu> {
+        let process = Self::current()?;
+        process.gpu(process.ordinals.get(ordinal)?.load(Acquire).wrapping_sub(1))
+    }
+
+    #[cold]
+    fn learn(ordinal: usize, uuid: Uuid) -> Result<&'static Gpu, Stop> {
+        let process = Self::begin()?;
+        let cell = process.ordinals.get(ordinal).ok_or(Stop::PASS)?;
+        // Only a monitor has a limit for pinned memory.
+        pass_unless(ordinal != MAX_GPUS || process.has_monitor())?;
+        let gpu = process.gpu_of_uuid(uuid).ok_or(Stop::PASS)?;
         driver::remember_addresses(true);
-        gpu.private.device.store(device, Relaxed);
-        cell.store(gpu.number + 1, Release);
-        Some(gpu)
+        gpu.device.store(Device::try_from(ordinal).unwrap_or(0), Relaxed);
+        gpu.is_host.store(ordinal == MAX_GPUS, Relaxed);
+        cell.store(gpu.number() + 1, Release);
+        Ok(gpu)
     }
 
-    pub fn gpu_of_uuid(&'static self, uuid: Uuid) -> Option<Gpu> {
-        self.link.with(|_| {
-            self.gpus().find(|gpu| gpu.slot.uuid() == uuid).or_else(|| {
-                let count = &self.page()?.slot_count;
-                let gpu = self.gpu(u8::try_from(count.load(SeqCst)).ok()?)?;
-                gpu.slot.set_uuid(uuid);
-                count.fetch_add(1, SeqCst);
-                Some(gpu)
-            })
+    /// A call for a device that the driver does not know, before `cuInit` say, is passed on.
+    pub fn gpu_of_device(device: Device) -> Result<&'static Gpu, Stop> {
+        let ordinal = device.cast_unsigned() as usize;
+        pass_unless(ordinal < MAX_GPUS && Self::current().is_none_or(|p| p.stage() != PASSING))?;
+        Self::known(ordinal).map_or_else(
+            || {
+                let uuid = driver::get(|out| driver::cuDeviceGetUuid(out, device));
+                Self::learn(ordinal, Uuid(uuid.ok_or(Stop::PASS)?))
+            },
+            Ok,
+        )
+    }
+
+    /// What pinned host memory is charged to.
+    pub fn host() -> Result<&'static Gpu, Stop> {
+        Self::known(MAX_GPUS).map_or_else(
+            || {
+                driver::get(driver::cuDeviceGetCount).ok_or(Stop::PASS)?;
+                Self::learn(MAX_GPUS, page::HOST)
+            },
+            Ok,
+        )
+    }
+
+    pub fn gpu_of_uuid(&'static self, uuid: Uuid) -> Option<&'static Gpu> {
+        let _held = self.link.hold();
+        self.used_gpus().iter().find(|gpu| gpu.slot.uuid() == uuid).or_else(|| {
+            let number = self.gpu_count.load(Relaxed);
+            let index = usize::from(number);
+            let (gpu, slot) = (self.gpus.get(index)?, self.page.slots.get(index)?);
+            gpu.process.bind(self);
+            gpu.slot.bind(slot);
+            gpu.number.store(number, Relaxed);
+            slot.set_uuid(uuid);
+            self.page.slot_count.store(index as u64 + 1, SeqCst);
+            self.gpu_count.store(number + 1, Release);
+            Some(gpu)
         })
+    }
+
+    /// A copy of a record in the books.
+    #[inline(never)]
+    pub fn look_up(&self, kind: Kind, key: u64) -> Option<Entry> {
+        self.books.with(|books| books.table.get(kind, key).copied())
+    }
+
+    /// Keeps a record that carries no charge. False if the host is out of memory.
+    #[inline(never)]
+    pub fn note(&self, entry: &Entry) -> bool {
+        self.books.with(|books| books.table.insert(entry))
+    }
+
+    /// Undoes [`Process::note`].
+    #[inline(never)]
+    pub fn forget(&self, kind: Kind, key: u64) -> Option<Entry> {
+        self.books.with(|books| books.table.remove(kind, key))
     }
 }
 
-fn make_page(shared: bool) -> Option<NonNull<Page>> {
-    let file = if shared { Some(Fd::sealed(page::NAME, page::BYTES)?.moved(None)?) } else { None };
+fn make_page(shared: bool) -> Option<&'static Page> {
+    let file =
+        if shared { Some(Fd::sealed(page::NAME, page::BYTES)?.moved(None).ok()?) } else { None };
     let mapping = sys::map(page::BYTES, file);
     match (file, mapping) {
         (Some(file), Some(_)) => link::PAGE_FILE.keep(file),
@@ -181,8 +274,8 @@ fn make_page(shared: bool) -> Option<NonNull<Page>> {
         (None, _) => {}
     }
     sys::on_fork(mapping?, page::BYTES, OnFork::Nothing);
-    let page = mapping?.cast::<Page>();
-    // SAFETY: the mapping is large enough, and any bits are valid.
-    unsafe { page.as_ref() }.magic.store(page::MAGIC, SeqCst);
+    // SAFETY: the mapping is large enough and is never unmapped, and any bits are valid.
+    let page = unsafe { mapping?.cast::<Page>().as_ref() };
+    page.magic.store(page::MAGIC, SeqCst);
     Some(page)
 }

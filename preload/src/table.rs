@@ -12,37 +12,61 @@ use crate::sys::Mapped;
 pub enum Kind {
     #[default]
     Vacant = 0,
-    /// By address. `bytes` is its size and `link` its context.
+    /// By address. `link` is its context, or its pool.
     Buffer,
     /// A 2 MiB block that buffers cover in part, by number. `references` counts them.
     Block,
-    /// By handle. `bytes` is its charge and `link` its context.
+    /// By handle. `link` is its context.
     Array,
     /// As `Array`.
     Mipmap,
+    /// Host memory that the driver allocated, by address. `link` is its context.
+    Pinned,
+    /// As `Pinned`, for memory that the program brought.
+    Registered,
     /// A context that is not a primary one, by handle.
     Context,
-    /// Memory from `cuMemCreate`, by handle. `flag` says that it was shared.
+    /// Memory from `cuMemCreate`, by handle. `references` counts its handles and mappings.
     Physical,
-    /// A mapping by `cuMemMap`, by address. `link` is the handle.
+    /// A mapping by `cuMemMap`, by address. `link` is the handle, if the memory is ours.
     Mapping,
-    /// An executable graph's need on one GPU. `flag` says that it has run.
+    /// A graph's need on one GPU: `bytes` at its peak, and `link` at its end. `references` says
+    /// whether it has run.
     Graph,
-    /// A pool, by handle. `flag` says that its memory is not a GPU's.
+    /// By handle. `class` is that of its buffers, and `references` counts the `Pooled` ones.
     Pool,
+}
+
+/// How memory is counted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromZeros)]
+#[repr(u8)]
+pub enum Class {
+    #[default]
+    Plain = 0,
+    Managed,
+    /// Within a pool that is charged as a whole.
+    Pooled,
 }
 
 #[derive(Clone, Copy, Debug, Default, FromZeros)]
 pub struct Entry {
     pub key: u64,
+    /// What the program asked for.
     pub bytes: u64,
     pub link: u64,
     pub references: u32,
     pub kind: Kind,
-    /// The GPU's slot.
+    pub class: Class,
+    /// The slot that it is charged to.
     pub gpu: u8,
-    /// For a buffer, that it is managed memory.
-    pub flag: bool,
+    /// The slot of the context that it goes with, plus one. Zero if it outlives contexts.
+    pub home: u8,
+}
+
+impl Entry {
+    pub fn new(kind: Kind, key: u64, bytes: u64) -> Self {
+        Self { key, bytes, kind, ..Self::default() }
+    }
 }
 
 #[derive(Default)]
@@ -90,22 +114,22 @@ impl Table {
         let Some(entries) = Mapped::zeroed((self.entries.len() * 2).max(128)) else { return false };
         let old = core::mem::replace(self, Self { entries, count: 0 });
         for entry in old.entries.iter().filter(|entry| entry.kind != Kind::Vacant) {
-            self.put(*entry);
+            self.put(entry);
         }
         true
     }
 
     /// Stores an entry, after [`Table::make_room`], in place of any with its key.
-    pub fn put(&mut self, entry: Entry) {
+    pub fn put(&mut self, entry: &Entry) {
         let index = self.probe(entry.kind, entry.key);
         if let Some(place) = self.entries.get_mut(index) {
             self.count += usize::from(place.kind == Kind::Vacant);
-            *place = entry;
+            *place = *entry;
         }
     }
 
     /// [`Table::make_room`], then [`Table::put`].
-    pub fn insert(&mut self, entry: Entry) -> bool {
+    pub fn insert(&mut self, entry: &Entry) -> bool {
         self.make_room() && {
             self.put(entry);
             true
@@ -133,9 +157,9 @@ impl Table {
         Some(removed)
     }
 
-    /// The entry at a position, vacant or not, for a walk over all of them.
-    pub fn at(&self, index: usize) -> Option<Entry> {
-        self.entries.get(index).copied()
+    /// Every place, vacant or not.
+    pub fn entries(&self) -> &[Entry] {
+        &self.entries
     }
 }
 
@@ -163,7 +187,7 @@ mod tests {
                     table.get(kind, key).map(|e| e.bytes),
                     plain.insert((kind as u8, key), step)
                 );
-                assert!(table.insert(Entry { kind, key, bytes: step, ..Entry::default() }));
+                assert!(table.insert(&Entry::new(kind, key, step)));
             }
         }
         assert_eq!(table.count, plain.len());

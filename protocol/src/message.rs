@@ -36,15 +36,15 @@ impl Kind {
     pub const MEASURE: Self = Self(8);
     /// A record of one large allocation.
     pub const ALLOCATED: Self = Self(9);
-    /// A record of one large free.
+    /// A record of one large free, with the `bytes` of its `ALLOCATED`.
     pub const FREED: Self = Self(10);
     /// The driver failed in an odd way. The answer is a refusal if the gate caused that.
     pub const EXPLAIN: Self = Self(11);
     /// Asks whose pid `bytes` is, as the process's NVML gave it. For a process of the same tenant
     /// the answer is a grant, and `used` is its pid as the asker knows it.
     pub const IDENTIFY: Self = Self(12);
-    /// Comes with the process's userfaultfd, once on each connection, and is followed by a
-    /// `REGISTERED` for each range that is registered already.
+    /// Comes once on each connection, with the process's userfaultfd if it could make one. A
+    /// `REGISTERED` follows for each range that is registered already.
     pub const WATCHING: Self = Self(13);
     /// The `bytes` at `address` are pinned by `cuMemHostRegister`. It may be said twice.
     pub const REGISTERED: Self = Self(14);
@@ -55,6 +55,9 @@ impl Kind {
     /// The `bytes` at `address` were unmapped, moved or discarded, and the standby reader took that
     /// event in the monitor's stead. They need not be registered ones.
     pub const UNMAPPED: Self = Self(17);
+    /// A record that the driver itself had no memory for `bytes`, which were admitted. Zero stands
+    /// for a context or a module.
+    pub const CARD_FULL: Self = Self(18);
 }
 
 /// From the preload.

@@ -28,6 +28,11 @@ pub fn hex(bytes: &[u8]) -> String {
     })
 }
 
+/// A struct of 64-bit words, in hex.
+pub fn words(words: &[u64]) -> String {
+    hex(&words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>())
+}
+
 pub fn unhex(text: &str) -> Vec<u8> {
     (0..text.len())
         .step_by(2)
@@ -129,6 +134,23 @@ impl Puppet {
         reply[1..].to_vec()
     }
 
+    /// What a call wrote to its first `@`, or the error.
+    #[track_caller]
+    pub fn attempt(&mut self, call: &str) -> Result<u64, u64> {
+        match self.ask(&format!("call {call}"))[..] {
+            [0] => Ok(0),
+            [0, first, ..] => Ok(first),
+            [error, ..] => Err(error),
+            [] => panic!("no status for {call}"),
+        }
+    }
+
+    /// The result of a function of the C library.
+    #[track_caller]
+    pub fn libc(&mut self, call: &str) -> u64 {
+        self.ask(&format!("libc {call}"))[0]
+    }
+
     /// Makes a device's primary context current, and returns the status.
     pub fn start_cuda(&mut self, ordinal: u32) -> u64 {
         self.ask(&format!("cuda {ordinal}"))[0]
@@ -137,8 +159,7 @@ impl Puppet {
     /// The address, or the error.
     #[track_caller]
     pub fn alloc(&mut self, bytes: u64) -> Result<u64, u64> {
-        let reply = self.ask(&format!("call cuMemAlloc_v2 @ {bytes}"));
-        if reply[0] == 0 { Ok(reply[1]) } else { Err(reply[0]) }
+        self.attempt(&format!("cuMemAlloc_v2 @ {bytes}"))
     }
 
     #[track_caller]

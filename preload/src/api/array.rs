@@ -1,13 +1,14 @@
-//! Arrays and mipmaps. Their layout is the driver's secret, so they are charged by their elements,
-//! and the other witnesses add the padding.
+//! Arrays and mipmaps. Their layout is the driver's secret, so they are charged by their elements
+//! and the least padding, and the other witnesses add the rest.
 
-use memwarden_protocol::BLOCK_BYTES;
-use memwarden_protocol::page::UNIT_BYTES;
+use super::{Out, linear, round_up};
+use crate::call::{Call, Outcome, pass_unless};
+use crate::driver::Handle;
+use crate::table::Kind;
 
-use super::{Call, Out, charged, linear, round_up};
-use crate::driver::{Handle, OUT_OF_MEMORY, Status};
-use crate::gpu::Gpu;
-use crate::table::{Entry, Kind};
+/// NVIDIA's GPUs lay out a plane in tiles of at least 64 bytes by 8 rows.
+const TILE_BYTES: u64 = 64;
+const TILE_ROWS: u64 = 8;
 
 const LAYERED: u32 = 0x01;
 const CUBEMAP: u32 = 0x04;
@@ -56,11 +57,11 @@ impl Descriptor3d<u64> {
             0x02 | 0x09 | 0x10 => 16 * channels,
             0x03 | 0x0a | 0x20 => 32 * channels,
             0x93..=0x96 | 0x99..=0x9e | 0xc0 | 0xc6 => 8,
-            0xb0 => 12,
-            0xa2 | 0xa5 | 0xc1 | 0xc3 | 0xc7 | 0xc9 => 16,
-            0x9f | 0xa1 | 0xb2 | 0xb4 => 24,
-            0x50 | 0xa3 | 0xa4 | 0xa6..=0xa9 | 0xc2 | 0xc4 | 0xc8 | 0xca => 32,
-            0xb3 | 0xb5 => 48,
+            0x53 | 0x59 | 0xb0 => 12,
+            0x51 | 0x55 | 0x5b | 0xa2 | 0xa5 | 0xc1 | 0xc3 | 0xc7 | 0xc9 => 16,
+            0x54 | 0x57 | 0x5a | 0x5d | 0x9f | 0xa1 | 0xb2 | 0xb4 => 24,
+            0x50 | 0x52 | 0x56 | 0x5c | 0xa3 | 0xa4 | 0xa6..=0xa9 | 0xc2 | 0xc4 | 0xc8 | 0xca => 32,
+            0x58 | 0x5e | 0xb3 | 0xb5 => 48,
             0xb1 | 0xc5 | 0xcb => 64,
             _ => 4,
         }
@@ -74,48 +75,28 @@ impl Descriptor3d<u64> {
         let depth_shrinks = self.flags & (LAYERED | CUBEMAP) == 0;
         let longest = width.max(height).max(if depth_shrinks { depth } else { 0 });
         let levels = levels.min(u64::BITS - longest.leading_zeros()).max(1);
-        let elements = (0..levels).fold(0_u64, |sum, level| {
+        (0..levels).fold(0, |sum, level| {
             let depth = if depth_shrinks { depth >> level } else { depth };
-            let sides = [width >> level, height >> level, depth];
-            sum.saturating_add(
-                sides.iter().fold(1, |volume, side| volume.saturating_mul(*side.max(&1))),
-            )
-        });
-        elements.saturating_mul(self.element_bits()).div_ceil(8)
+            let row = (width >> level).max(1).saturating_mul(self.element_bits()).div_ceil(8);
+            let rows = if height == 0 { 1 } else { round_up((height >> level).max(1), TILE_ROWS) };
+            let plane = round_up(row, TILE_BYTES).saturating_mul(rows);
+            plane.saturating_mul(depth.max(1)).saturating_add(sum)
+        })
     }
 }
 
-pub fn create(call: Call<'_>, out: Out<Handle>, shape: Option<Descriptor3d<u64>>) -> Status {
-    make(call, out, Kind::Array, shape.map_or(0, |shape| shape.bytes(1)))
-}
-
-pub fn create_mipmap(
-    call: Call<'_>,
+/// With a number of `levels`, it is a mipmap.
+pub fn create(
+    call: &Call,
     out: Out<Handle>,
     shape: Option<Descriptor3d<u64>>,
-    levels: u32,
-) -> Status {
-    make(call, out, Kind::Mipmap, shape.map_or(0, |shape| shape.bytes(levels)))
-}
-
-fn make(call: Call<'_>, out: Out<Handle>, kind: Kind, asked: u64) -> Status {
-    if out.is_null() || asked == 0 {
-        return call();
-    }
-    let bytes = round_up(asked, if asked > BLOCK_BYTES / 2 { BLOCK_BYTES } else { UNIT_BYTES });
-    charged(call, Gpu::current(), |(gpu, link)| {
-        let entry = || Entry { kind, key: out.get().unwrap_or(0), bytes, link, ..Entry::default() };
-        let Some(ticket) = gpu.reserve(asked, bytes, 0) else { return OUT_OF_MEMORY };
-        linear::finish(call, gpu, ticket, out.word(), &entry)
-    })
-}
-
-pub fn destroy(call: Call<'_>, handle: Handle) -> Status {
-    linear::release(call, Kind::Array, handle, true)
-}
-
-pub fn destroy_mipmap(call: Call<'_>, handle: Handle) -> Status {
-    linear::release(call, Kind::Mipmap, handle, true)
+    levels: Option<u32>,
+) -> Outcome {
+    pass_unless(!out.is_null())?;
+    let kind = if levels.is_some() { Kind::Mipmap } else { Kind::Array };
+    let (gpu, entry) =
+        linear::in_context(kind, shape.map_or(0, |shape| shape.bytes(levels.unwrap_or(1))))?;
+    linear::whole(call, gpu, entry, out.word())
 }
 
 #[cfg(test)]
@@ -128,9 +109,14 @@ mod tests {
 
     #[test]
     fn levels_halve_every_side_but_the_layers() {
-        assert_eq!(floats([4, 4, 0], 0).bytes(99), (16 + 4 + 1) * 4);
-        assert_eq!(floats([4, 4, 4], 0).bytes(2), (64 + 8) * 4);
-        assert_eq!(floats([4, 4, 6], CUBEMAP).bytes(2), (96 + 24) * 4);
+        assert_eq!(floats([32, 32, 4], 0).bytes(2), (4096 + 512) * 4);
+        assert_eq!(floats([32, 32, 6], CUBEMAP).bytes(2), (1024 + 256) * 6 * 4);
+    }
+
+    #[test]
+    fn each_level_takes_a_tile_at_least() {
+        assert_eq!(floats([4, 4, 0], 0).bytes(99), 3 * 512);
+        assert_eq!(floats([1, 65536, 0], 0).bytes(1), 64 * 65536);
     }
 
     #[test]

@@ -2,136 +2,137 @@
 
 use core::sync::atomic::Ordering::SeqCst;
 
-use memwarden_protocol::message::{Kind, Verdict};
+use memwarden_protocol::message::Kind;
 
-use super::{Call, Out, charged, pool};
-use crate::authority;
-use crate::books::Class;
-use crate::driver::{self, Device, Handle, OUT_OF_MEMORY, SUCCESS, Status};
+use super::{Out, linear};
+use crate::call::{Call, Outcome, Stop, pass_unless};
+use crate::driver::{self, Device, Handle};
 use crate::gpu::Gpu;
+use crate::pools;
 use crate::process::Process;
 use crate::table::{self, Entry};
 
-/// Asks, creates, and asks again now that the size is known. `undo` takes the context back.
-fn admit(call: Call<'_>, gpu: Gpu, out: Out<Handle>, undo: &dyn Fn(Handle)) -> Status {
-    let ask = |kind| authority::ask(gpu, kind, 0).verdict == Verdict::GRANTED;
-    if !ask(Kind::CONTEXT_BEGIN) {
-        return OUT_OF_MEMORY;
+#[derive(Clone, Copy)]
+pub enum Sort {
+    Plain,
+    Primary,
+    /// A share of the primary context, which it retains.
+    Green,
+}
+
+/// Asks, creates, and asks again now that the size is known.
+fn admit(call: &Call, gpu: &Gpu, out: Out<Handle>, sort: Sort) -> Outcome {
+    if !gpu.ask(Kind::CONTEXT_BEGIN, 0) {
+        return Err(Stop::REFUSED);
     }
-    let mut status = gpu.explain(call());
-    if status == SUCCESS {
-        if ask(Kind::CONTEXT_CREATED) {
+    let error = match call.run() {
+        Err(error) => gpu.explain(error, 0),
+        Ok(()) if gpu.ask(Kind::CONTEXT_CREATED, 0) => {
             gpu.slot.contexts.fetch_add(1, SeqCst);
-            return SUCCESS;
+            return Ok(());
         }
-        undo(out.get().unwrap_or(0));
-        out.set(0);
-        status = OUT_OF_MEMORY;
-    }
-    ask(Kind::CONTEXT_ABANDONED);
-    status
-}
-
-/// Refunds what died with a context. `None` is the primary one.
-fn ended(gpu: Gpu, context: Option<Handle>) {
-    let [video, managed] = gpu.process.books.with(|books| {
-        let refunds = books.take_context(gpu.number, context);
-        books.table.remove(table::Kind::Context, context.unwrap_or(0));
-        refunds
-    });
-    let moving = gpu.moving(video);
-    gpu.refund(video, video, Class::Video);
-    gpu.refund(managed, managed, Class::Managed);
-    drop(moving);
-    pool::publish(gpu);
-    authority::ask(gpu, Kind::MEASURE, 0);
-}
-
-pub fn create(call: Call<'_>, out: Out<Handle>, device: Device) -> Status {
-    if out.is_null() || driver::get(|uuid| driver::cuDeviceGetUuid(uuid, device)).is_none() {
-        return call();
-    }
-    charged(call, Gpu::of_device(device), |gpu| {
-        let status = admit(call, gpu, out, &|context| _ = driver::cuCtxDestroy_v2(context));
-        if let Some(key) = (status == SUCCESS).then(|| out.get()).flatten() {
-            let entry =
-                Entry { kind: table::Kind::Context, key, gpu: gpu.number, ..Entry::default() };
-            gpu.process.books.with(|books| books.table.insert(entry));
+        Ok(()) => {
+            let context = out.get().unwrap_or(0);
+            match sort {
+                Sort::Plain => driver::cuCtxDestroy_v2(context),
+                Sort::Primary => driver::cuDevicePrimaryCtxRelease_v2(gpu.device()),
+                Sort::Green => driver::cuGreenCtxDestroy(context),
+            };
+            out.set(0);
+            Stop::REFUSED
         }
-        status
-    })
+    };
+    gpu.ask(Kind::CONTEXT_ABANDONED, 0);
+    Err(error)
 }
 
-pub fn destroy(call: Call<'_>, context: Handle) -> Status {
-    end(call, context, &|| true)
+/// Refunds what died with a context. Zero is the primary one.
+fn ended(gpu: &Gpu, context: Handle, was_counted: bool) {
+    gpu.slot.contexts.fetch_sub(was_counted.into(), SeqCst);
+    let mut position = 0;
+    while let Some((entry, refund)) = gpu
+        .process
+        .books
+        .with(|books| books.take_from_context(gpu.number(), context, &mut position))
+    {
+        linear::settle(&gpu.process, &entry, refund, true);
+    }
+    gpu.process.forget(table::Kind::Context, context);
+    pools::publish(gpu);
+    gpu.ask(Kind::MEASURE, 0);
+}
+
+pub fn create(call: &Call, out: Out<Handle>, device: Device) -> Outcome {
+    pass_unless(!out.is_null())?;
+    let gpu = Process::gpu_of_device(device)?;
+    admit(call, gpu, out, Sort::Plain)?;
+    let context = Entry::new(table::Kind::Context, out.get().unwrap_or(0), 0);
+    gpu.process.note(&Entry { gpu: gpu.number(), ..context });
+    Ok(())
 }
 
 /// `cuCtxDetach` destroys the current context only with its last reference.
-pub fn detach(call: Call<'_>, context: Handle) -> Status {
-    end(call, context, &|| driver::get(driver::cuCtxGetCurrent) != Some(context))
-}
-
-fn end(call: Call<'_>, context: Handle, is_gone: &dyn Fn() -> bool) -> Status {
-    let gpu = Process::charging().and_then(|process| {
-        process.gpu(
-            process
-                .books
-                .with(|books| books.table.get(table::Kind::Context, context).map(|e| e.gpu))?,
-        )
-    });
-    let status = call();
-    if let Some(gpu) = gpu.filter(|_| status == SUCCESS && is_gone()) {
-        gpu.slot.contexts.fetch_sub(1, SeqCst);
-        ended(gpu, Some(context));
+pub fn destroy(call: &Call, context: Handle, detaches: bool) -> Outcome {
+    let process = Process::charging()?;
+    let known = process.look_up(table::Kind::Context, context);
+    let gpu = known.and_then(|known| process.gpu(known.gpu)).ok_or(Stop::PASS)?;
+    call.run()?;
+    if !detaches || driver::get(driver::cuCtxGetCurrent) != Some(context) {
+        ended(gpu, context, true);
     }
-    status
+    Ok(())
 }
 
-fn primary_is_active(device: Device) -> Option<bool> {
-    driver::get(|active| driver::cuDevicePrimaryCtxGetState(device, &mut 0, active))
-        .map(|active| active != 0)
+fn primary_is_active(gpu: &Gpu) -> bool {
+    let mut active = 0;
+    driver::cuDevicePrimaryCtxGetState(gpu.device(), &mut 0, &mut active);
+    active != 0
 }
 
-pub fn retain_primary(call: Call<'_>, out: Out<Handle>, device: Device) -> Status {
-    if out.is_null() || primary_is_active(device).is_none() {
-        return call();
-    }
-    charged(call, Gpu::of_device(device), |gpu| {
-        gpu.private.primary.with(|counted| {
-            if primary_is_active(device) == Some(true) {
-                return call();
-            }
-            let status =
-                admit(call, gpu, out, &|_| _ = driver::cuDevicePrimaryCtxRelease_v2(device));
-            if status == SUCCESS && core::mem::replace(counted, true) {
-                gpu.slot.contexts.fetch_sub(1, SeqCst);
-            }
-            status
-        })
+pub fn retain_primary(call: &Call, out: Out<Handle>, device: Device, sort: Sort) -> Outcome {
+    pass_unless(!out.is_null())?;
+    let gpu = Process::gpu_of_device(device)?;
+    gpu.primary.with(|counted| {
+        if primary_is_active(gpu) {
+            return call.run();
+        }
+        admit(call, gpu, out, sort)?;
+        gpu.slot.contexts.fetch_sub(core::mem::replace(counted, true).into(), SeqCst);
+        Ok(())
     })
 }
 
 /// Releases the primary context, or resets it, which frees its memory whoever still retains it.
-pub fn end_primary(call: Call<'_>, device: Device, resets: bool) -> Status {
-    let Some(gpu) = Process::charging().and_then(|process| process.gpu_of_device(device)) else {
-        return call();
-    };
-    gpu.private.primary.with(|counted| {
-        let status = call();
-        if status == SUCCESS && (resets || primary_is_active(device) == Some(false)) {
-            gpu.slot.contexts.fetch_sub(core::mem::take(counted).into(), SeqCst);
-            ended(gpu, None);
+pub fn end_primary(call: &Call, device: Device, resets: bool) -> Outcome {
+    Process::charging()?;
+    let gpu = Process::gpu_of_device(device)?;
+    gpu.primary.with(|counted| {
+        call.run()?;
+        if resets || !primary_is_active(gpu) {
+            ended(gpu, 0, core::mem::take(counted));
         }
-        status
+        Ok(())
     })
 }
 
-/// A module cannot be refused beforehand, but the next grant must know of it.
-pub fn load_module(call: Call<'_>) -> Status {
-    let status = call();
-    let Ok((gpu, _)) = Gpu::current() else { return status };
-    if status == SUCCESS {
-        authority::ask(gpu, Kind::MEASURE, 0);
+/// It may have been the last to retain a primary context.
+pub fn destroy_green(call: &Call) -> Outcome {
+    call.run()?;
+    for gpu in Process::gpus() {
+        gpu.primary.with(|counted| {
+            if *counted && !primary_is_active(gpu) {
+                ended(gpu, 0, core::mem::take(counted));
+            }
+        });
     }
-    gpu.explain(status)
+    Ok(())
+}
+
+/// A module, or a larger stack or heap for kernels. It cannot be refused beforehand, but the next
+/// grant must know of it.
+pub fn enlarge(call: &Call) -> Outcome {
+    let (gpu, _) = Gpu::current().or(Err(Stop::PASS))?;
+    call.run().map_err(|error| gpu.explain(error, 0))?;
+    gpu.ask(Kind::MEASURE, 0);
+    Ok(())
 }

@@ -6,31 +6,15 @@
 pub mod array;
 pub mod context;
 pub mod graph;
+pub mod host;
 pub mod linear;
+pub mod place;
 pub mod pool;
+pub mod processes;
 pub mod query;
 pub mod vmm;
 
 use core::ffi::CStr;
-
-use crate::driver::{OUT_OF_MEMORY, Status};
-use crate::process::Uncharged;
-
-/// The driver's own function, with the program's arguments.
-pub type Call<'a> = &'a dyn Fn() -> Status;
-
-/// Runs `body` on what was `found`, or else passes or refuses the call.
-fn charged<T>(
-    call: Call<'_>,
-    found: Result<T, Uncharged>,
-    body: impl FnOnce(T) -> Status,
-) -> Status {
-    match found {
-        Ok(found) => body(found),
-        Err(Uncharged::Passes) => call(),
-        Err(Uncharged::Blocked) => OUT_OF_MEMORY,
-    }
-}
 
 /// A pointer that the program passed for the driver to read. Only a hook's caller makes one, and
 /// by CUDA's contract it is null or valid during the call.
@@ -58,6 +42,27 @@ impl In<u8> {
 pub struct Out<T>(*mut T);
 
 impl<T: Copy> Out<T> {
+    /// For memory of our own, which must outlive the result.
+    pub const fn at(place: *mut T) -> Self {
+        Self(place)
+    }
+
+    pub fn address(self) -> u64 {
+        self.0.expose_provenance() as u64
+    }
+
+    /// A later element of the array that starts here, which must have it.
+    pub const fn offset(self, count: usize) -> Self {
+        Self(self.0.wrapping_add(count))
+    }
+
+    /// Fills the array that starts here from another, or from a later part of itself.
+    pub fn copy_from(self, from: Self, count: usize) {
+        for index in 0..count {
+            from.offset(index).get().map(|value| self.offset(index).set(value));
+        }
+    }
+
     pub fn is_null(self) -> bool {
         self.0.is_null()
     }
@@ -88,6 +93,9 @@ impl Out<u32> {
 }
 
 impl Out<u64> {
+    /// For a call that has no such parameter.
+    pub const NOWHERE: Self = Self(core::ptr::null_mut());
+
     pub const fn word(self) -> Word {
         Word::Wide(self)
     }
@@ -117,6 +125,6 @@ impl Word {
 }
 
 /// Rounds up to a power of two. A size that overflows is one that no lease covers.
-const fn round_up(bytes: u64, unit: u64) -> u64 {
+pub const fn round_up(bytes: u64, unit: u64) -> u64 {
     bytes.saturating_add(unit - 1) & !(unit - 1)
 }

@@ -2,11 +2,12 @@
 
 use memwarden_protocol::message::Kind;
 
-use super::{Call, Out, Word, pool};
-use crate::authority;
-use crate::driver::{self, Device, Handle, SUCCESS, Status};
+use super::{Out, Word};
+use crate::call::{Call, Outcome};
+use crate::driver::{self, Device, Handle};
 use crate::gpu::Gpu;
 use crate::process::Process;
+use crate::{authority, pools};
 
 #[derive(Debug, PartialEq, Eq)]
 struct View {
@@ -22,8 +23,8 @@ impl View {
         (limit < card_total).then(|| Self { total: limit, free: card_free.min(limit - used), used })
     }
 
-    fn of(gpu: Gpu, card_total: u64, card_free: u64) -> Option<Self> {
-        pool::publish(gpu);
+    fn of(gpu: &Gpu, card_total: u64, card_free: u64) -> Option<Self> {
+        pools::publish(gpu);
         let reply = authority::ask(gpu, Kind::QUERY, 0);
         Self::new(reply.limit, reply.used, card_total, card_free)
     }
@@ -38,32 +39,31 @@ impl View {
 }
 
 /// Calls the driver, and amends its answer if it gave one.
-fn amended(call: Call<'_>, amend: impl FnOnce() -> Option<()>) -> Status {
-    let status = call();
-    if status == SUCCESS {
-        amend();
-    }
-    status
+fn amended(call: &Call, amend: impl FnOnce() -> Option<()>) -> Outcome {
+    call.run()?;
+    amend();
+    Ok(())
 }
 
-pub fn memory_info(call: Call<'_>, free: Word, total: Word) -> Status {
+pub fn memory_info(call: &Call, free: Word, total: Word) -> Outcome {
     amended(call, || {
-        let card = [total, free].map(|figure| figure.get().unwrap_or(u64::MAX));
-        let view = View::of(Gpu::current().ok()?.0, card[0], card[1])?;
+        let figure = |word: Word| word.get().unwrap_or(u64::MAX);
+        let view = View::of(Gpu::current().ok()?.0, figure(total), figure(free))?;
         free.set(view.free);
         total.set(view.total);
         Some(())
     })
 }
 
-pub fn total_memory(call: Call<'_>, total: Word, device: Device) -> Status {
+pub fn total_memory(call: &Call, total: Word, device: Device) -> Outcome {
     amended(call, || {
-        View::of(Gpu::of_device(device).ok()?, total.get()?, 0).map(|view| total.set(view.total))
+        View::of(Process::gpu_of_device(device).ok()?, total.get()?, 0)
+            .map(|view| total.set(view.total))
     })
 }
 
 /// `nvmlMemory_t`.
-pub fn nvml_memory(call: Call<'_>, device: Handle, out: Out<[u64; 3]>) -> Status {
+pub fn nvml_memory(call: &Call, device: Handle, out: Out<[u64; 3]>) -> Outcome {
     amended(call, || {
         let [total, free, _] = out.get()?;
         View::of_nvml(device, total, free).map(|view| out.set([view.total, view.free, view.used]))
@@ -71,7 +71,7 @@ pub fn nvml_memory(call: Call<'_>, device: Handle, out: Out<[u64; 3]>) -> Status
 }
 
 /// `nvmlMemory_v2_t`. What the driver reserves of the card is no part of the tenant's.
-pub fn nvml_memory_v2(call: Call<'_>, device: Handle, out: Out<[u64; 5]>) -> Status {
+pub fn nvml_memory_v2(call: &Call, device: Handle, out: Out<[u64; 5]>) -> Outcome {
     amended(call, || {
         let [version, total, _, free, _] = out.get()?;
         View::of_nvml(device, total, free)

@@ -251,6 +251,14 @@ impl Cuda {
         Ok(handle)
     }
 
+    /// A green context retains the primary one, and is otherwise only another name for it.
+    pub fn create_green(&mut self, device: u32) -> Result<u64> {
+        self.retain_primary(device)?;
+        let handle = self.new_handle();
+        self.greens.insert(handle, device);
+        Ok(handle)
+    }
+
     pub fn release_primary(&mut self, device: u32) -> Result {
         let retains = &mut self.device(device)?.primary_retains;
         *retains = retains.checked_sub(1).ok_or(Error::InvalidContext)?;

@@ -17,8 +17,11 @@ use crate::{
 
 const AUTO_FREE_ON_LAUNCH: u64 = 1;
 const UPLOAD: u64 = 2;
+/// `CU_GRAPH_CHILD_GRAPH_OWNERSHIP_MOVE`.
+const MOVE: u32 = 1;
 
 const KERNEL_NODE: u32 = 0;
+const CHILD_NODE: u32 = 4;
 const EMPTY_NODE: u32 = 5;
 const ALLOCATION_NODE: u32 = 10;
 const FREE_NODE: u32 = 11;
@@ -33,7 +36,8 @@ pub struct AllocationParams {
     address: u64,
 }
 
-/// The start of `CUgraphNodeParams`. A free node's address is the first word of the union.
+/// The start of `CUgraphNodeParams`. A free node's address, or a child graph, is the first word of
+/// the union.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct NodeParams {
@@ -105,14 +109,21 @@ impl Cuda {
 
     fn work_of(&self, graph: u64) -> Result<Vec<Work>> {
         let nodes = self.graphs.members.get(&graph).ok_or(Error::InvalidValue)?;
-        Ok(nodes.iter().map(|node| self.graphs.nodes[node].1).collect())
+        let each = nodes.iter().map(|node| match self.graphs.nodes[node].1 {
+            Work::Child { graph } => self.work_of(graph),
+            work => Ok(vec![work]),
+        });
+        Ok(each.collect::<Result<Vec<_>>>()?.concat())
     }
 
     /// Allocations that the graph has made and not freed stay.
     pub fn destroy_graph(&mut self, graph: u64) -> Result {
-        self.hold_addresses(&self.work_of(graph)?, -1);
-        for node in self.graphs.members.remove(&graph).unwrap_or_default() {
-            self.graphs.nodes.remove(&node);
+        for node in self.graphs.members.remove(&graph).ok_or(Error::InvalidValue)? {
+            match self.graphs.nodes.remove(&node) {
+                Some((_, Work::Child { graph })) => self.destroy_graph(graph)?,
+                Some((_, work)) => self.hold_addresses(&[work], -1),
+                None => {}
+            }
         }
         Ok(())
     }
@@ -192,15 +203,18 @@ impl Cuda {
         out: &Out<NodeParams>,
     ) -> Result<u64> {
         let mut params = out.get().ok_or(Error::InvalidValue)?;
-        let PoolProps { allocation_type: low, handle_types: high, .. } = params.allocation.props;
+        let PoolProps { allocation_type: low, handle_types: high, location, .. } =
+            params.allocation.props;
+        let word = u64::from(high) << 32 | u64::from(low);
         match params.kind {
             KERNEL_NODE => self.add_node(graph, after, Work::Kernel),
             EMPTY_NODE => self.add_node(graph, after, Work::Nothing),
-            FREE_NODE => self.add_node(
-                graph,
-                after,
-                Work::Free { address: u64::from(high) << 32 | u64::from(low) },
-            ),
+            FREE_NODE => self.add_node(graph, after, Work::Free { address: word }),
+            CHILD_NODE if location.kind == MOVE => {
+                Error::InvalidValue
+                    .unless(word != graph && self.graphs.members.contains_key(&word))?;
+                self.add_node(graph, after, Work::Child { graph: word })
+            }
             ALLOCATION_NODE => self
                 .add_described_allocation(graph, after, &mut params.allocation)
                 .inspect(|_| _ = out.put(params)),
@@ -230,6 +244,7 @@ impl Cuda {
             Work::Kernel => KERNEL_NODE,
             Work::Copy { .. } => 1,
             Work::Fill { .. } => 2,
+            Work::Child { .. } => CHILD_NODE,
             Work::Nothing => EMPTY_NODE,
             Work::Allocate { .. } => ALLOCATION_NODE,
             Work::Free { .. } => FREE_NODE,
@@ -243,6 +258,11 @@ impl Cuda {
         let location = Location::of_device(device.ok_or(Error::InvalidValue)?);
         let props = PoolProps { allocation_type: 1, location, ..PoolProps::default() };
         Ok(AllocationParams { props, access: [0; 2], bytes: buffer.bytes, address })
+    }
+
+    pub fn child_graph(&self, node: u64) -> Result<u64> {
+        let Work::Child { graph } = self.node(node)? else { return Err(Error::InvalidValue) };
+        Ok(graph)
     }
 
     pub fn freed_address(&self, node: u64) -> Result<u64> {

@@ -57,6 +57,8 @@ struct Cuda {
     rm: &'static Rm,
     devices: Vec<devices::Device>,
     contexts: HashMap<u64, contexts::Context>,
+    /// The device of each green context.
+    greens: HashMap<u64, u32>,
     /// Device addresses, and those below 4 GiB for the 32-bit calls.
     addresses: [Arena; 2],
     regions: BTreeMap<u64, memory::Region>,
@@ -66,6 +68,7 @@ struct Cuda {
     graphs: graphs::Graphs,
     arrays: HashMap<u64, arrays::Array>,
     modules: HashMap<u64, modules::Module>,
+    libraries: HashMap<u64, modules::Library>,
     last_handle: u64,
 }
 
@@ -75,6 +78,7 @@ impl Cuda {
             rm,
             devices: Vec::new(),
             contexts: HashMap::new(),
+            greens: HashMap::new(),
             addresses: [Arena::new(WIDE_ADDRESSES), Arena::new(1 << 28..1 << 32)],
             regions: BTreeMap::new(),
             streams: streams::Streams::default(),
@@ -83,6 +87,7 @@ impl Cuda {
             graphs: graphs::Graphs::default(),
             arrays: HashMap::new(),
             modules: HashMap::new(),
+            libraries: HashMap::new(),
             last_handle: 0x1f00_0000_0000,
         };
         for device in 0..rm.gpus.len() {

@@ -24,6 +24,13 @@ pub struct Module {
     functions: HashMap<Vec<u8>, u64>,
 }
 
+/// It becomes a module, and takes memory, only when a context first needs it.
+pub struct Library {
+    image: Vec<u8>,
+    /// By context.
+    modules: HashMap<u64, u64>,
+}
+
 fn declared_bytes(image: &[u8]) -> Result<u64> {
     let Some(rest) = image.strip_prefix(SIZE_MARK) else {
         return Error::InvalidImage.unless(!image.is_empty()).map(|()| 0);
@@ -56,6 +63,34 @@ impl Cuda {
     pub fn unload_module(&mut self, handle: u64) -> Result {
         let module = self.modules.remove(&handle).ok_or(Error::InvalidHandle)?;
         self.free(module.address)
+    }
+
+    pub fn load_library(&mut self, image: Option<&[u8]>) -> Result<u64> {
+        let (image, handle) = (image.ok_or(Error::InvalidValue)?.to_vec(), self.new_handle());
+        declared_bytes(&image)?;
+        self.libraries.insert(handle, Library { image, modules: HashMap::new() });
+        Ok(handle)
+    }
+
+    pub fn library_module(&mut self, handle: u64) -> Result<u64> {
+        let (context, _) = self.current()?;
+        let library = self.libraries.get(&handle).ok_or(Error::InvalidHandle)?;
+        if let Some(module) =
+            library.modules.get(&context).filter(|module| self.modules.contains_key(module))
+        {
+            return Ok(*module);
+        }
+        let module = self.load_module(Some(&library.image.clone()))?;
+        self.libraries
+            .entry(handle)
+            .and_modify(|library| _ = library.modules.insert(context, module));
+        Ok(module)
+    }
+
+    pub fn unload_library(&mut self, handle: u64) -> Result {
+        let mut modules = self.libraries.remove(&handle).ok_or(Error::InvalidHandle)?.modules;
+        modules.retain(|_, module| self.modules.contains_key(module));
+        modules.into_values().try_for_each(|module| self.unload_module(module))
     }
 
     /// Every module has a kernel of every name.

@@ -11,7 +11,7 @@ use memwarden_sim_wire::{In, Out, abi::index};
 use crate::{
     ALIGNMENT, Cuda,
     arena::Arena,
-    devices::Location,
+    devices::{Device, Location},
     error::{Error, Result},
     memory::{Kind, Region, Width},
     round_up,
@@ -19,6 +19,13 @@ use crate::{
 };
 
 const GRANULE: u64 = 32 << 20;
+
+/// `CUmemAllocationType`.
+const PINNED: u32 = 1;
+const MANAGED: u32 = 2;
+
+/// In the place of an RM class: managed memory has none.
+const NO_CLASS: u32 = 0;
 
 /// `CUmemPoolProps`.
 #[derive(Clone, Copy, Default)]
@@ -64,6 +71,8 @@ pub struct Buffer {
 #[derive(Default)]
 pub struct Pools {
     pools: HashMap<u64, Pool>,
+    /// The default pools other than the devices' own, by location and type.
+    defaults: HashMap<[u32; 3], u64>,
     pub buffers: BTreeMap<u64, Buffer>,
 }
 
@@ -131,9 +140,37 @@ impl Cuda {
     }
 
     pub fn create_pool(&mut self, props: Option<PoolProps>) -> Result<u64> {
-        let props = props.filter(|props| props.allocation_type == 1).ok_or(Error::InvalidValue)?;
-        let (device, class) = self.locate(props.location)?;
+        let props = props.ok_or(Error::InvalidValue)?;
+        let (device, class) = match props.allocation_type {
+            PINNED => self.locate(props.location)?,
+            MANAGED if props.location.kind == 0 => (0, NO_CLASS),
+            MANAGED => (self.locate(props.location)?.0, NO_CLASS),
+            _ => return Err(Error::InvalidValue),
+        };
         self.add_pool(device, class, props.max_bytes)
+    }
+
+    /// The pool that serves a location. `choose` picks among a device's own.
+    pub fn pool_at(
+        &mut self,
+        location: Option<Location>,
+        allocation_type: u32,
+        choose: fn(&Device) -> u64,
+    ) -> Result<u64> {
+        let location = location.ok_or(Error::InvalidValue)?;
+        if (location.kind, allocation_type) == (Location::DEVICE, PINNED) {
+            return Ok(choose(self.device(location.id)?));
+        }
+        let key = [location.kind, location.id, allocation_type];
+        if !self.pools.defaults.contains_key(&key) {
+            let pool = self.create_pool(Some(PoolProps {
+                allocation_type,
+                location,
+                ..PoolProps::default()
+            }))?;
+            self.pools.defaults.insert(key, pool);
+        }
+        Ok(self.pools.defaults[&key])
     }
 
     /// A pool with live buffers goes when the last of them is freed.
@@ -278,6 +315,11 @@ impl Cuda {
         }
         if let Some(graph) = self.capture(stream)? {
             return Ok(self.add_allocation(graph, &[], device, bytes)?.1);
+        }
+        if self.pools.named(pool)?.class == NO_CLASS {
+            let address = self.allocate_managed(bytes, 1)?;
+            self.regions.entry(address).and_modify(|region| region.context = 0);
+            return Ok(address);
         }
         let address = self.reserve_pooled(pool, bytes, false)?;
         self.back_pooled(address).inspect_err(|_| self.collect_pooled(address))?;

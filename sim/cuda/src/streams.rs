@@ -38,6 +38,10 @@ pub enum Work {
     Free {
         address: u64,
     },
+    /// A graph that has been moved into another. Its nodes take this one's place.
+    Child {
+        graph: u64,
+    },
 }
 
 #[derive(Default)]
@@ -152,7 +156,7 @@ impl Cuda {
 
     pub fn perform(&mut self, work: Work) -> Result {
         match work {
-            Work::Nothing | Work::Kernel => Ok(()),
+            Work::Nothing | Work::Kernel | Work::Child { .. } => Ok(()),
             Work::Copy { to, from, bytes } => self.copy(to, from, bytes),
             Work::Fill { address, bytes, pattern } => self.fill(address, bytes, pattern),
             Work::Allocate { address } => self.back_pooled(address),

@@ -84,11 +84,15 @@ entry_points! {
     // Contexts
     cuCtxCreate 2000 | cuCtxCreate_v2 3020 (out: Out<u64>, flags: u32, device: u32) =>
         answer(&out, |c| c.create_context(flags, device));
+    cuGLCtxCreate 2000 | cuGLCtxCreate_v2 3020 | cuVDPAUCtxCreate 3010 | cuVDPAUCtxCreate_v2 3020
+        (out: Out<u64>, flags: u32, device: u32) => answer(&out, |c| c.create_context(flags, device));
     cuCtxCreate_v3 11040 (out: Out<u64>, _affinity: u64, _count: i32, flags: u32, device: u32) =>
         answer(&out, |c| c.create_context(flags, device));
     cuCtxCreate_v4 12050 (out: Out<u64>, _params: u64, flags: u32, device: u32) =>
         answer(&out, |c| c.create_context(flags, device));
     cuCtxDestroy 2000 | cuCtxDestroy_v2 4000 (context: u64) => with(|c| c.destroy_context(context));
+    cuCtxDetach 2000 (context: u64) =>
+        with(|c| Error::InvalidContext.unless(contexts::top() == context).and_then(|()| c.destroy_context(context)));
     cuCtxPushCurrent 2000 | cuCtxPushCurrent_v2 4000 (context: u64) =>
         with(|c| c.push_context(context));
     cuCtxPopCurrent 2000 | cuCtxPopCurrent_v2 4000 (out: Out<u64>) =>
@@ -115,6 +119,12 @@ entry_points! {
         with(|c| c.device(device).map(|device| device.primary_flags = flags));
     cuDevicePrimaryCtxGetState 7000 (device: u32, flags: Out<u32>, active: Out<u32>) =>
         answer_both((&flags, &active), |c| c.primary_state(device));
+    cuGreenCtxCreate 12040 (out: Out<u64>, _resources: u64, device: u32, _flags: u32) =>
+        answer(&out, |c| c.create_green(device));
+    cuGreenCtxDestroy 12040 (green: u64) =>
+        with(|c| c.greens.remove(&green).map_or(Err(Error::InvalidContext), |device| c.release_primary(device)));
+    cuCtxFromGreenCtx 12040 (out: Out<u64>, green: u64) =>
+        answer(&out, |c| Ok(c.device(*c.greens.get(&green).ok_or(Error::InvalidContext)?)?.primary));
 
     // Device and managed memory
     cuMemGetInfo 2000 (free: Out<u32>, total: Out<u32>) =>
@@ -263,6 +273,10 @@ entry_points! {
         (out: Out<u64>, image: In<c_char>, _count: u32, _options: u64, _values: u64) =>
         answer(&out, |c| c.load_module(image.text().map(CStr::to_bytes)));
     cuModuleUnload 2000 (module: u64) => with(|c| c.unload_module(module));
+    cuLibraryLoadData 12000 (out: Out<u64>, image: In<c_char>) =>
+        answer(&out, |c| c.load_library(image.text().map(CStr::to_bytes)));
+    cuLibraryGetModule 12000 (out: Out<u64>, library: u64) => answer(&out, |c| c.library_module(library));
+    cuLibraryUnload 12000 (library: u64) => with(|c| c.unload_library(library));
     cuModuleGetFunction 2000 (out: Out<u64>, module: u64, name: In<c_char>) =>
         answer(&out, |c| c.function(module, name.text()));
     cuLaunchKernel 4000 | cuLaunchKernel_ptsz 7000 (
@@ -284,6 +298,10 @@ entry_points! {
     cuDeviceGetMemPool 11020 (out: Out<u64>, device: u32) =>
         answer(&out, |c| Ok(c.device(device)?.current_pool));
     cuDeviceSetMemPool 11020 (device: u32, pool: u64) => with(|c| c.set_current_pool(device, pool));
+    cuMemGetDefaultMemPool 13000 (out: Out<u64>, location: In<Location>, sort: u32) =>
+        answer(&out, |c| c.pool_at(location.get(), sort, |device| device.default_pool));
+    cuMemGetMemPool 13000 (out: Out<u64>, location: In<Location>, sort: u32) =>
+        answer(&out, |c| c.pool_at(location.get(), sort, |device| device.current_pool));
     cuMemPoolCreate 11020 (out: Out<u64>, props: In<PoolProps>) =>
         answer(&out, |c| c.create_pool(props.get()));
     cuMemPoolDestroy 11020 (pool: u64) => with(|c| c.destroy_pool(pool));
@@ -406,6 +424,7 @@ entry_points! {
         answer(&out, |c| c.allocation_params(node));
     cuGraphMemFreeNodeGetParams 11040 (node: u64, out: Out<u64>) =>
         answer(&out, |c| c.freed_address(node));
+    cuGraphChildGraphNodeGetGraph 10000 (node: u64, out: Out<u64>) => answer(&out, |c| c.child_graph(node));
     cuGraphInstantiate 10000 | cuGraphInstantiate_v2 11000
         (out: Out<u64>, graph: u64, _node: u64, _log: u64, _room: u64) =>
         answer(&out, |c| c.instantiate(graph, 0));

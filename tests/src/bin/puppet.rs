@@ -3,7 +3,8 @@
 //!
 //! | Order | Reply |
 //! |---|---|
-//! | `call NAME ARGUMENT...` | The status, then what was written to each `@`. An argument is a number, `@`, or `x` and the hex bytes to point to. |
+//! | `call NAME ARGUMENT...` | The status, then what was written to each `@`. An argument is a number, `@`, `x` and the hex bytes to point to, or `@` and hex bytes, which all come back as words. |
+//! | `libc NAME ARGUMENT...` | As `call`, for a function of the C library, with its whole result in the status's place. |
 //! | `cuda ORDINAL` | The status of making that primary context current. |
 //! | `fill BYTES` | The error that ended a run of `cuMemAlloc`, and the bytes that it got. |
 //! | `cycle COUNT BYTES` | How many of these allocations failed. Each is freed at once. |
@@ -24,14 +25,25 @@ use std::os::unix::process::CommandExt;
 
 use memwarden_tests::puppet::{hex, unhex};
 
-type Function = unsafe extern "C" fn(u64, u64, u64, u64, u64, u64, u64, u64) -> u32;
+type Function = unsafe extern "C" fn(u64, u64, u64, u64, u64, u64, OnStack) -> u64;
+
+/// The arguments after the sixth.
+#[repr(C)]
+struct OnStack([u64; 8]);
+
+/// The rest of a register that holds an `int` is rubbish.
+const STATUS_BITS: u64 = 0xffff_ffff;
 
 #[derive(Default)]
 struct Libraries(HashMap<&'static str, Function>);
 
 impl Libraries {
     fn find(name: &str) -> Function {
-        let library = if name.starts_with("nvml") { c"libnvidia-ml.so.1" } else { c"libcuda.so.1" };
+        let library = match name.as_bytes() {
+            [b'n', b'v', ..] => c"libnvidia-ml.so.1",
+            [b'c', b'u', ..] => c"libcuda.so.1",
+            _ => c"libc.so.6",
+        };
         let name = CString::new(name).unwrap();
         // SAFETY: the names are terminated, and these functions take only integers and pointers.
         unsafe {
@@ -47,12 +59,13 @@ impl Libraries {
 
     fn invoke(function: Function, given: &[u64]) -> u64 {
         let at = |index| given.get(index).copied().unwrap_or(0);
+        let rest = OnStack(std::array::from_fn(|index| at(6 + index)));
         // SAFETY: the test vouches for the arguments.
-        unsafe { function(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)) }.into()
+        unsafe { function(at(0), at(1), at(2), at(3), at(4), at(5), rest) }
     }
 
     fn call(&mut self, name: &'static str, given: &[u64]) -> u64 {
-        Self::invoke(*self.0.entry(name).or_insert_with(|| Self::find(name)), given)
+        Self::invoke(*self.0.entry(name).or_insert_with(|| Self::find(name)), given) & STATUS_BITS
     }
 
     fn alloc(&mut self, bytes: u64) -> Result<u64, u64> {
@@ -104,20 +117,25 @@ impl Libraries {
     }
 }
 
-fn call(name: &str, words: &[&str]) -> Vec<u64> {
-    let mut buffers: Vec<Vec<u8>> =
-        words.iter().map(|word| word.strip_prefix('x').map_or(vec![0; 64], unhex)).collect();
+fn call(name: &str, words: &[&str], result_bits: u64) -> Vec<u64> {
+    let mut buffers: Vec<Vec<u8>> = words
+        .iter()
+        .map(|word| {
+            word.strip_prefix(['x', '@']).filter(|hex| !hex.is_empty()).map_or(vec![0; 64], unhex)
+        })
+        .collect();
     let argument =
         |(word, buffer): (&&str, &mut Vec<u8>)| word.parse().unwrap_or(buffer.as_mut_ptr() as u64);
     let status = Libraries::invoke(
         Libraries::find(name),
         &words.iter().zip(&mut buffers).map(argument).collect::<Vec<_>>(),
     );
-    let written = words.iter().zip(&buffers).filter(|(word, _)| **word == "@");
-    [status]
-        .into_iter()
-        .chain(written.map(|(_, buffer)| u64::from_le_bytes(*buffer.first_chunk().unwrap())))
-        .collect()
+    let written = words.iter().zip(&buffers).flat_map(|(word, buffer)| match *word {
+        "@" => &buffer.as_chunks().0[..1],
+        _ if word.starts_with('@') => buffer.as_chunks().0,
+        _ => &[],
+    });
+    [status & result_bits].into_iter().chain(written.copied().map(u64::from_le_bytes)).collect()
 }
 
 fn ioctl(file: i32, request: u64, words: &[&str]) -> String {
@@ -144,7 +162,8 @@ fn main() {
         let file = || words[1].parse::<i32>().unwrap();
         let result = |result: i32| vec![result.cast_unsigned().into()];
         let numbers = match words[0] {
-            "call" => call(words[1], &words[2..]),
+            "call" => call(words[1], &words[2..], STATUS_BITS),
+            "libc" => call(words[1], &words[2..], u64::MAX),
             "cuda" => vec![libraries.start(number(1))],
             "fill" => libraries.fill(number(1)),
             "cycle" => {
