@@ -1,0 +1,1 @@
+//! The document as `memwarden top` shows it.
