@@ -59,6 +59,8 @@ pub struct Enrolment {
     /// Whether a name that is taken is an error. Otherwise it gets a number.
     pub name_is_chosen: bool,
     pub limits: Vec<Limit>,
+    pub pinned_limit: Option<u64>,
+    pub watches_pinned: bool,
     pub environment: Environment,
     pub grace: u64,
     pub policy: Policy,

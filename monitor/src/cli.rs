@@ -68,6 +68,12 @@ pub struct RunOptions {
     /// [default: from HAMi's variables]
     #[arg(long, value_name = "[GPU=]SIZE")]
     pub gpu_memory: Vec<Limit>,
+    /// A limit on page-locked host memory, which the preload holds
+    #[arg(long, value_name = "SIZE", value_parser = limits::parse_host_limit)]
+    pub pinned_memory: Option<u64>,
+    /// A limit on all host memory, which the kernel holds
+    #[arg(long, value_name = "SIZE", value_parser = limits::parse_host_limit)]
+    pub host_memory: Option<u64>,
     /// The tenant's name [default: the command's]
     #[arg(long)]
     pub name: Option<String>,
@@ -81,8 +87,11 @@ pub struct RunOptions {
     #[arg(long, value_name = "auto|GATE", default_value = "auto")]
     pub gate: Choice,
     /// Leave the limit to the gate alone
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = ["pinned_memory", "watch_pinned"])]
     pub no_preload: bool,
+    /// Tell of buffers that are unmapped while they are still page-locked
+    #[arg(long)]
+    pub watch_pinned: bool,
     /// Write the tenant's status here, as JSON, when the command ends
     #[arg(long, value_name = "FILE")]
     pub report: Option<PathBuf>,

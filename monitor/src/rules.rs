@@ -19,6 +19,8 @@ pub struct Rule {
     #[serde(default, deserialize_with = "pinned_limit")]
     pub pinned_memory: Option<u64>,
     #[serde(default)]
+    pub watch_pinned: bool,
+    #[serde(default)]
     pub on_breach: Policy,
     #[serde(default = "default_grace", deserialize_with = "grace")]
     pub grace: u64,

@@ -121,13 +121,16 @@ fn a_limit_with_no_driver_points_to_the_simulator(_: &World) {
 fn a_tenant_sees_only_itself_and_cannot_raise_its_limit(world: &World) {
     let _serve = world.serve();
     let (mut job, _other) =
-        (world.job("--name job --gpu-memory 1G"), world.job("--name other --gpu-memory 1G"));
-    assert!(!job.memwarden("status --json").1.contains("other"));
+        (world.job("--name job --gpu-memory 1G"), world.job("--name neighbour --gpu-memory 1G"));
+    assert!(!job.memwarden("status --json").1.contains("neighbour"));
     assert_contains(
         &job.memwarden("limit job --gpu-memory 2G").1,
         "only the monitor's owner can raise",
     );
-    assert_contains(&job.memwarden("limit other --gpu-memory 2M").1, "there is no tenant named");
+    assert_contains(
+        &job.memwarden("limit neighbour --gpu-memory 2M").1,
+        "there is no tenant named",
+    );
     assert_contains(&job.memwarden("uninstall").1, "only the monitor's owner can stop");
     assert_eq!(job.figure("limit_bytes"), GIB);
     assert_eq!(job.memwarden("limit job --gpu-memory 512M").0, 0);

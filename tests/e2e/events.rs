@@ -3,6 +3,7 @@
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
+use memwarden_tests::puppet::Puppet;
 use memwarden_tests::{CONTEXT, GIB, MIB, assert_contains, memwarden, output, wait_until};
 use serde_json::{Value, json};
 
@@ -11,6 +12,7 @@ use crate::harness::{Case, World, case};
 pub fn cases() -> Vec<Case> {
     vec![
         case!(an_event_says_who_held_what_and_outlives_the_monitor),
+        case!(a_full_card_is_told_from_a_limit).simulating("--gpu 2G"),
         case!(a_tenant_sees_only_its_own_events),
         case!(a_follower_misses_nothing_across_a_restart),
     ]
@@ -42,6 +44,24 @@ fn an_event_says_who_held_what_and_outlives_the_monitor(world: &World) {
     let counts = ["--tenant job --since 1h", "--tenant jo", "--until 1h"].map(|o| events(o).len());
     assert_eq!(counts, [1, 0, 0]);
     assert_contains(&output(&mut memwarden("events")), "; largest: 400 MiB, 100 MiB, 100 MiB\n");
+}
+
+fn a_full_card_is_told_from_a_limit(world: &World) {
+    let _serve = world.serve();
+    let (mut job, mut stray) = (world.job("--gpu-memory 1G"), Puppet::spawn(|command| command));
+    assert_eq!(stray.start_cuda(0), 0);
+    stray.alloc(1500 * MIB).unwrap();
+    let mut puppet = job.cuda();
+    assert_eq!(puppet.alloc(500 * MIB), Err(2));
+    wait_until("it is told", || !events("").is_empty());
+    let event = events("").remove(0);
+    assert_eq!(
+        (&event["kind"], &event["holders"][0]["pid"]),
+        (&json!("card-full"), &json!(stray.pid))
+    );
+    let own = job.memwarden("events").1;
+    assert_contains(&own, "within its limit, but 1824 MiB of the card's 2 GiB is in use");
+    assert!(!own.contains(&format!("pid {}", stray.pid)), "{own}");
 }
 
 fn a_tenant_sees_only_its_own_events(world: &World) {

@@ -145,7 +145,11 @@ fn scattered_small_buffers_stop_at_the_limit(world: &World) {
 
 fn what_fits_is_granted_ten_thousand_times(world: &World) {
     let mut job = world.job("--gpu-memory 1G");
-    assert_eq!(job.cuda().ask(&format!("cycle 10000 {}", 716 * MIB)), [0]);
+    let mut puppet = job.cuda();
+    for _ in 0..20 {
+        assert_eq!(puppet.ask(&format!("cycle 500 {}", 716 * MIB)), [0]);
+    }
+    drop(puppet);
     let (report, _) = job.finish();
     assert_eq!(report["tenants"][0]["gpus"][0]["peak_bytes"], 716 * MIB + CONTEXT);
 }

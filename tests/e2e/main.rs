@@ -5,10 +5,12 @@ mod harness;
 mod machine;
 
 mod breaches;
+mod clients;
 mod commands;
 mod events;
 mod gates;
 mod host;
+mod host_memory;
 mod leases;
 mod metrics;
 mod operations;
@@ -27,6 +29,8 @@ fn main() {
         metrics::cases(),
         traces::cases(),
         events::cases(),
+        clients::cases(),
+        host_memory::cases(),
         restarts::cases(),
         rules::cases(),
         service::cases(),

@@ -5,6 +5,7 @@ mod bundle;
 mod ebpf;
 mod fixtures;
 mod guest;
+mod package;
 mod shell;
 mod test;
 
@@ -28,8 +29,8 @@ enum Task {
     Guest(guest::Options),
     /// Make the folder that checks memwarden on a machine with a real GPU
     GpuBundle(bundle::Options),
-    /// Make release builds in target/dist
-    Dist,
+    /// Make release builds, a tarball and a .deb in target/dist
+    Dist(package::Options),
     /// Rebuild the checked-in eBPF object, setting up its toolchain first
     Ebpf {
         /// Fail if the checked-in object is stale or the program has lints, and change nothing
@@ -45,7 +46,7 @@ fn main() -> Result<()> {
         Task::Stage => test::stage().map(|folder| println!("{}", folder.display())),
         Task::Guest(options) => guest::run(&options),
         Task::GpuBundle(options) => bundle::run(&options),
-        Task::Dist => build::dist().map(drop),
+        Task::Dist(options) => package::run(&options),
         Task::Ebpf { check } => ebpf::rebuild(check),
     }
 }

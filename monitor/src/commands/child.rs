@@ -1,9 +1,10 @@
 //! The command under `memwarden run`: its cgroup, its start, and the signals passed on to it.
 
 use std::ffi::OsString;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -39,9 +40,7 @@ impl OwnCgroup {
     /// With no monitor left to hold them, the command's daemons go back to the caller's cgroup.
     pub fn release_processes(&self) {
         let _ = self.cgroup.set_frozen(false);
-        for pid in self.cgroup.pids() {
-            let _ = fs::write(self.cgroup.folder.with_file_name("cgroup.procs"), pid.to_string());
-        }
+        self.cgroup.release_processes();
     }
 }
 
@@ -100,22 +99,21 @@ pub struct Child {
 }
 
 impl Child {
-    /// The command is in its cgroup, with the signals as `run` found them, before it starts.
+    /// The command is in its cgroups, with the signals as `run` found them, before it starts.
     pub fn spawn(
         words: &[OsString],
         variables: &[(&str, OsString)],
-        cgroup: Option<&Cgroup>,
+        cgroups: &[&Path],
         signals: &Signals,
     ) -> io::Result<Self> {
         let (program, arguments) = words.split_first().ok_or(io::ErrorKind::InvalidInput)?;
-        let members = cgroup
-            .map(|cgroup| File::options().write(true).open(cgroup.folder.join("cgroup.procs")))
-            .transpose()?;
+        let open = |folder: &&Path| File::options().write(true).open(folder.join("cgroup.procs"));
+        let lists = cgroups.iter().map(open).collect::<io::Result<Vec<_>>>()?;
         let (mask, child_action) = (signals.before, signals.child_action);
         let mut command = Command::new(program);
         command.args(arguments).envs(variables.iter().cloned());
         let prepare = move || {
-            members.as_ref().map(|mut members| members.write_all(b"0")).transpose()?;
+            lists.iter().try_for_each(|mut members| members.write_all(b"0"))?;
             // SAFETY: the mask is a valid set, and the action is "default" or "ignore".
             unsafe {
                 libc::signal(libc::SIGCHLD, child_action);

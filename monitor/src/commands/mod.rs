@@ -4,6 +4,7 @@ pub mod ask;
 mod child;
 pub mod doctor;
 pub mod events;
+mod host_limit;
 pub mod manual;
 pub mod run;
 pub mod serve;

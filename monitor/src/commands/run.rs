@@ -14,6 +14,7 @@ use rustix::process::Signal;
 use tempfile::TempDir;
 
 use super::child::{Child, OwnCgroup, Signals};
+use super::host_limit::HostLimit;
 use crate::api::{Answer, Connection, Denied, Enrolment, Request};
 use crate::cli::RunOptions;
 use crate::gate::Choice;
@@ -43,7 +44,7 @@ pub fn run(options: &RunOptions) -> Result<u8> {
 
     let (run_dir, private) = find_monitor(options.gate)?;
     let socket = run_dir.client_socket();
-    let cgroup = OwnCgroup::make();
+    let cgroup = OwnCgroup::make().map_err(|cause| format!("{cause:#}"));
     let extent = if let Ok(own) = &cgroup {
         Extent::Cgroup(own.cgroup.clone())
     } else {
@@ -55,13 +56,18 @@ pub fn run(options: &RunOptions) -> Result<u8> {
         name: options.name.clone().unwrap_or_else(|| default_name(program)),
         name_is_chosen: options.name.is_some(),
         limits: options.gpu_memory.clone(),
+        pinned_limit: options.pinned_memory,
+        watches_pinned: options.watch_pinned,
         environment,
         grace: options.grace,
         policy: options.on_breach,
         gate: options.gate.0,
-        cgroup: cgroup.as_ref().map(|own| own.leaf.clone()).map_err(|cause| format!("{cause:#}")),
+        cgroup: cgroup.as_ref().map(|own| own.leaf.clone()).map_err(Clone::clone),
     };
     Connection::open(&socket)?.order(&Request::Enrol(enrolment))?.iter().for_each(say);
+    let own = cgroup.as_ref().map(|own| &own.cgroup).map_err(String::as_str);
+    let host_limit = options.host_memory.map(|bytes| HostLimit::set(bytes, own));
+    let mut host_limit = host_limit.transpose().context("--host-memory")?;
     let report = options.report.as_deref().map(Report::open).transpose()?;
     let notices = follow(socket.clone());
     if let Some(listener) = listener {
@@ -74,7 +80,10 @@ pub fn run(options: &RunOptions) -> Result<u8> {
 
     let mut variables = vec![(RUN_DIR_VARIABLE, run_dir.path().into())];
     variables.extend(preload.map(|preload| ("LD_PRELOAD", preload_list(preload))));
-    let code = match Child::spawn(&options.command, &variables, extent.cgroup(), &signals) {
+    let in_v1 = host_limit.as_ref().and_then(HostLimit::folder_to_join);
+    let cgroups: Vec<_> =
+        own.ok().map(|own| own.folder.as_path()).into_iter().chain(in_v1).collect();
+    let code = match Child::spawn(&options.command, &variables, &cgroups, &signals) {
         Ok(child) => {
             super::allow_many_descriptors();
             child.wait(&signals, || kill_if_frozen(&socket, &extent))
@@ -85,20 +94,37 @@ pub fn run(options: &RunOptions) -> Result<u8> {
         }
     };
 
+    host_limit.as_mut().map(HostLimit::stop_reporting);
     let document = end(&socket, if report.is_some() { PATIENCE } else { Duration::ZERO });
     if document.is_ok() {
         let _ = notices.recv_timeout(Duration::from_secs(1));
     }
-    if let (Some(_), Ok(own)) = (private, &cgroup) {
-        own.release_processes();
+    if private.is_some() {
+        cgroup.iter().for_each(OwnCgroup::release_processes);
+        host_limit.iter().for_each(HostLimit::release_processes);
     }
-    match report.map(|report| report.write(document)) {
+    match report.map(|report| report.write(document.map(with_true_peak))) {
         Some(Err(cause)) => {
             say(format_args!("{cause:#}"));
             Ok(if code == 0 { OWN_FAILURE } else { code })
         }
         _ => Ok(code),
     }
+}
+
+/// A sampled peak of host memory is at least the largest process's, which the kernel has kept.
+fn with_true_peak(mut report: Document) -> Document {
+    // SAFETY: zeros are a valid record, and the pointer is to it.
+    let usage = unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_CHILDREN, &raw mut usage);
+        usage
+    };
+    let sampled = report.tenants.first_mut().filter(|own| own.host_limit_bytes.is_none());
+    if let Some(peak) = sampled.and_then(|own| own.host_peak_bytes.as_mut()) {
+        *peak = (usage.ru_maxrss.unsigned_abs() << 10).max(*peak);
+    }
+    report
 }
 
 fn default_name(program: &Path) -> String {

@@ -7,6 +7,7 @@
 mod admission;
 mod breach;
 mod holding;
+mod pins;
 mod tenant;
 
 #[cfg(test)]
@@ -17,6 +18,7 @@ use std::collections::{BTreeMap, HashMap};
 pub use admission::Shortfall;
 pub use breach::Breach;
 pub use holding::{CONTEXT_ALLOWANCE_BYTES, Holding, Report};
+pub use pins::Pins;
 pub use tenant::{Budget, Policy, Tenant};
 
 /// A pid in the monitor's namespace.

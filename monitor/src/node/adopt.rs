@@ -13,6 +13,7 @@ use crate::limits::DEFAULT_GRACE_BYTES;
 use crate::rules::Rule;
 use crate::tenants::Extent;
 use crate::tenants::cgroup::{self, Cgroup};
+use crate::tenants::memory::Controller;
 use crate::views::document::Mode;
 
 impl Node {
@@ -49,8 +50,9 @@ impl Node {
 
     /// Puts a tenant between those that enclose its cgroup and those that lie within it. With
     /// `spares`, what it holds already is no breach.
-    fn adopt(&mut self, mut tenant: Tenant, papers: Papers, spares: bool) -> Result<()> {
+    fn adopt(&mut self, mut tenant: Tenant, mut papers: Papers, spares: bool) -> Result<()> {
         let cgroup = papers.extent.cgroup().context("it is no cgroup")?.clone();
+        papers.memory = vec![Controller::beside(&cgroup.folder)];
         cgroup::check_depth(&cgroup.folder)?;
         tenant.parent = self.tenant_around(&cgroup.folder);
         let is_within = |id: &TenantId| match self.homes[id].extent() {
@@ -108,7 +110,9 @@ impl Node {
         let wanted = Budget::each(rule.limits(&self.plain_cards())?, rule.pinned_memory);
         let tenant = self.ledger.tenant_mut(id).context("the tenant has ended")?;
         (tenant.policy, tenant.grace) = (rule.on_breach, rule.grace);
-        self.homes.entry(id).and_modify(|home| home.is_dismissed = false);
+        self.homes.entry(id).and_modify(|home| {
+            (home.is_dismissed, home.papers.watches_pinned) = (false, rule.watch_pinned);
+        });
         let mut changes = Vec::new();
         for (gpu, (budget, wanted)) in tenant.budgets.iter_mut().zip(wanted).enumerate() {
             if std::mem::replace(&mut budget.first_limit, wanted.limit) != wanted.limit {
@@ -162,7 +166,8 @@ impl Node {
         let budgets = Budget::each(rule.limits(&self.plain_cards())?, rule.pinned_memory);
         let mut tenant = Tenant::new(name, None, rule.on_breach, rule.grace, budgets);
         tenant.audited = self.mode.now == Mode::Audit;
-        self.adopt(tenant, Papers::new(Origin::Rule, Extent::Cgroup(cgroup)), spares)
+        let papers = Papers::new(Origin::Rule, Extent::Cgroup(cgroup));
+        self.adopt(tenant, Papers { watches_pinned: rule.watch_pinned, ..papers }, spares)
     }
 
     /// What status says of the rules.

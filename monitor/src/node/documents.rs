@@ -35,6 +35,7 @@ impl Node {
         );
         notes.extend(self.store.iter().filter_map(|store| store.trouble.clone()));
         notes.extend(self.journal.trouble());
+        notes.extend(crate::containers::notes());
         for (gpu, card) in self.cards.iter().enumerate() {
             notes.extend(card.trouble.clone());
             if card.only_reports() {
@@ -67,6 +68,10 @@ impl Node {
         notes.extend(sees_all.then(|| self.notes_on_rules()).into_iter().flatten());
         let mut tenants = Vec::new();
         for id in shown {
+            self.measure_host(id);
+            if self.gpus_of(id).contains(&self.host()) {
+                self.sync(id, self.host(), false);
+            }
             for gpu in self.gpus() {
                 let used = self.ledger.sum(id, gpu, Holding::used);
                 if let Some(budget) = self.ledger.budget_mut(id, gpu) {
@@ -80,6 +85,7 @@ impl Node {
             };
             let remarks = home.papers.weakness.iter().chain(&home.papers.notes);
             notes.extend(remarks.map(|note| format!("tenant {:?}: {note}", described.name)));
+            notes.extend(self.members_in(id).filter_map(|member| member.watch.trouble.clone()));
             if matches!(sight, Sight::Report(_)) {
                 described.processes.extend(home.departed.iter().cloned());
             }
@@ -140,7 +146,8 @@ impl Node {
         id: TenantId,
         nvml_answered: bool,
     ) -> Option<document::Tenant> {
-        let (tenant, papers) = (self.ledger.tenant(id)?, &self.homes.get(&id)?.papers);
+        let (tenant, home) = (self.ledger.tenant(id)?, self.homes.get(&id)?);
+        let (papers, pinned) = (&home.papers, tenant.budgets.get(self.host())?);
         let sum = |gpu, figure: fn(&Holding) -> u64| self.ledger.sum(id, gpu, figure);
         let budget = |(gpu, (budget, card)): (Gpu, (&Budget, &CardState))| {
             let mut holdings = self.ledger.holdings(id, gpu);
@@ -179,12 +186,14 @@ impl Node {
             on_breach: tenant.policy,
             frozen: tenant.frozen,
             breaches: tenant.budgets.iter().map(|budget| budget.breaches).sum(),
-            pinned_bytes: None,
-            pinned_limit_bytes: None,
-            pinned_unmapped_bytes: None,
-            host_bytes: None,
-            host_peak_bytes: None,
-            host_limit_bytes: None,
+            pinned_bytes: self.pinned_bytes(id),
+            pinned_peak_bytes: pinned.peak,
+            pinned_refusals: pinned.refusals,
+            pinned_limit_bytes: pinned.limit,
+            pinned_unmapped_bytes: self.pinned_unmapped_bytes(id),
+            host_bytes: home.host.map(|found| found.used),
+            host_peak_bytes: home.host.map(|_| home.host_peak),
+            host_limit_bytes: home.host.and_then(|found| found.limit),
             pod: papers.pod.clone(),
             mode: if tenant.audited { Mode::Audit } else { Mode::Enforce },
             ended: false,

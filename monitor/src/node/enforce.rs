@@ -37,7 +37,7 @@ impl Node {
 
     /// Writes the ceilings and the admitted bytes that have changed to the kernel.
     pub(super) fn publish_bounds(&mut self, outermost: TenantId, gpu: Gpu) {
-        if self.recovering || self.gates.kernel.is_none() {
+        if self.recovering || self.gates.kernel.is_none() || gpu == self.host() {
             return;
         }
         let processes = self.ledger.holdings(outermost, gpu);

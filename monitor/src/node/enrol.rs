@@ -16,6 +16,7 @@ use crate::limits::{self, Limit};
 use crate::sources::nvml::Card;
 use crate::tenants::Extent;
 use crate::tenants::cgroup::{self, Cgroup};
+use crate::tenants::memory::{self, Controller};
 use crate::tenants::process::Identity;
 use crate::views::document::Mode;
 
@@ -76,7 +77,7 @@ impl Node {
             "that is a tenant already"
         );
         let name = self.free_name(&enrolment.name, enrolment.name_is_chosen)?;
-        let budgets = Budget::each(limits, None);
+        let budgets = Budget::each(limits, enrolment.pinned_limit);
         let mut tenant = Tenant::new(name, parent, enrolment.policy, enrolment.grace, budgets);
         tenant.audited = self.mode.now == Mode::Audit;
         let compute_limit = enrolment.environment.compute_limit();
@@ -84,6 +85,8 @@ impl Node {
             owner: Some(owner),
             user: Some(peer.uid),
             weakness,
+            watches_pinned: enrolment.watches_pinned,
+            memory: controllers(peer, &extent),
             wants_compute_limit: compute_limit.is_some(),
             ..Papers::new(Origin::Run, extent)
         };
@@ -256,6 +259,11 @@ impl Node {
             {
                 let _ = cgroup.remove();
             }
+            for controller in own.iter().flat_map(|home| &home.papers.memory) {
+                if let Controller::V1(folder) = controller {
+                    let _ = std::fs::remove_dir(folder);
+                }
+            }
             self.remove_tenant(id);
         }
         self.ended.retain(|(at, _)| at.elapsed() < ENDED_KEPT_FOR);
@@ -265,6 +273,7 @@ impl Node {
     fn keep_last_figures(&mut self, id: TenantId) {
         let Some(mut last) = self.describe_tenant(id, false) else { return };
         (last.ended, last.processes) = (true, Vec::new());
+        (last.host_bytes, last.pinned_bytes) = (Some(0), Some(0));
         for gpu in &mut last.gpus {
             (gpu.used_bytes, gpu.reported_bytes, gpu.managed_bytes) = (Some(0), 0, 0);
             gpu.observed_bytes = None;
@@ -296,6 +305,15 @@ impl Node {
         }
         self.save_soon();
     }
+}
+
+/// Where `run` puts a limit on host memory, if it is given one.
+fn controllers(peer: Peer, extent: &Extent) -> Vec<Controller> {
+    let folder = extent.cgroup().map(|cgroup| &cgroup.folder);
+    let by_pid = format!("{}{}", cgroup::RUN_PREFIX, peer.pid);
+    let leaf = folder.and_then(|folder| folder.file_name()).unwrap_or(by_pid.as_ref());
+    let in_v1 = memory::v1_folder_of(peer.pid).map(|parent| Controller::V1(parent.join(leaf)));
+    in_v1.into_iter().chain(folder.cloned().map(Controller::V2)).collect()
 }
 
 /// A client's words choose only among the empty cgroups that it has made below its own.

@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use memwarden_protocol::message::{Kind, NO_LIMIT, Reply, Request, Verdict};
+use memwarden_protocol::page::HOST;
 
 use super::Node;
 use crate::gate::Gate;
 use crate::ledger::{Gpu, Holding, Pid, Shortfall, TenantId};
-use crate::views::text;
+use crate::views::{event, text};
 
 /// How long after a refusal by the kernel an odd error from libcuda is put down to it.
 const EXPLAINS_FOR: Duration = Duration::from_secs(5);
@@ -35,6 +36,9 @@ impl Node {
     /// `None` means: ask NVML, and call again.
     pub(super) fn answer(&mut self, pid: Pid, request: &Request, pass: Pass) -> Option<Reply> {
         self.catch_up();
+        if request.kind == Kind::IDENTIFY {
+            return Some(self.identify(pid, request.bytes));
+        }
         let Some((gpu, tenant)) = self.locate(pid, request) else {
             return Some(Reply::bare(Verdict::UNMANAGED));
         };
@@ -45,10 +49,10 @@ impl Node {
         }
         self.sync(tenant, gpu, false);
         // Without eBPF, only NVML sees contexts and modules come and go.
-        let must_wait = pass == Pass::First && !self.observes(pid);
+        let must_wait = pass == Pass::First && !self.observes(pid) && gpu != self.host();
         let granted = match request.kind {
             Kind::ASK | Kind::TRY => self.lease(asker, request, pass)?,
-            Kind::CONTEXT_BEGIN => self.begin_context(asker, pass)?,
+            Kind::CONTEXT_BEGIN if gpu != self.host() => self.begin_context(asker, pass)?,
             Kind::CONTEXT_CREATED if pass == Pass::First => return None,
             Kind::CONTEXT_CREATED => self.keep_context(asker),
             Kind::CONTEXT_ABANDONED | Kind::MEASURE | Kind::QUERY if must_wait => return None,
@@ -80,7 +84,12 @@ impl Node {
     /// The GPU that a request is about, and the tenant of its sender.
     fn locate(&self, pid: Pid, request: &Request) -> Option<(Gpu, TenantId)> {
         let slot = self.members.get(&pid)?.page.as_ref()?.slots().get(request.slot as usize)?;
-        let gpu = self.cards.iter().position(|card| card.card.uuid == slot.uuid())?;
+        let gpu = self
+            .cards
+            .iter()
+            .map(|card| card.card.uuid)
+            .chain([HOST])
+            .position(|uuid| uuid == slot.uuid())?;
         Some((gpu, self.ledger.process(pid)?.tenant))
     }
 
@@ -95,6 +104,23 @@ impl Node {
             Kind::FREED => member.records.freed(gpu, record.bytes),
             _ => {}
         }
+    }
+
+    /// The driver has refused what the limit allowed. Call it after a fresh reading.
+    pub(super) fn note_full_card(&mut self, pid: Pid, record: &Request) {
+        let Some((gpu, tenant)) = self.locate(pid, record) else { return };
+        let Some(state) = self.cards.get(gpu) else { return };
+        let what = if record.bytes == 0 {
+            "a context or a module".into()
+        } else {
+            text::bytes(record.bytes)
+        };
+        let (who, total) = (self.who(pid, tenant), text::bytes(state.card.total_bytes));
+        let used = state.used_bytes.map_or("an unknown part".into(), text::bytes);
+        let line = format!(
+            "card full: {who} asked for {what} on GPU {gpu}, within its limit, but {used} of the card's {total} is in use"
+        );
+        self.tell(tenant, event::Kind::CardFull, (Some(pid), gpu), line);
     }
 
     /// Whether NVML's last word may count memory that has been freed since.

@@ -1,12 +1,14 @@
 //! What the node keeps for a tenant beside the ledger's figures.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::notices::Notices;
 use crate::ledger::{Budget, Gpu};
 use crate::tenants::Extent;
+use crate::tenants::memory::{Controller, Figures};
 use crate::tenants::process::Identity;
 use crate::views::document::{self, Pod};
 
@@ -39,6 +41,9 @@ pub struct Papers {
     pub wants_compute_limit: bool,
     /// It started in audit mode with no preload, so it stays audited.
     pub only_observed: bool,
+    pub watches_pinned: bool,
+    /// Where the kernel may count its host memory.
+    pub memory: Vec<Controller>,
 }
 
 impl Papers {
@@ -54,6 +59,8 @@ impl Papers {
             notes: Vec::new(),
             wants_compute_limit: false,
             only_observed: false,
+            watches_pinned: false,
+            memory: Vec::new(),
         }
     }
 }
@@ -68,6 +75,10 @@ pub struct Home {
     pub driver_limits: HashMap<Gpu, (Option<u64>, bool)>,
     /// By UUID, its budgets on GPUs that the driver does not show just now.
     pub absent_gpus: BTreeMap<String, Budget>,
+    pub host: Option<Figures>,
+    pub host_peak: u64,
+    /// Each thread that reads a userfaultfd for it holds a copy.
+    pub readers: Arc<()>,
     pub notices: Notices,
     /// The last processes to have ended, for the report.
     pub departed: VecDeque<document::Process>,
@@ -81,6 +92,9 @@ impl Home {
             is_dismissed: false,
             driver_limits: HashMap::new(),
             absent_gpus: BTreeMap::new(),
+            host: None,
+            host_peak: 0,
+            readers: Arc::default(),
             notices: Notices::default(),
             departed: VecDeque::new(),
         }

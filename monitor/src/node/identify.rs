@@ -24,8 +24,7 @@ impl Node {
         let depth = pids_of(asker).len().saturating_sub(1);
         let as_the_asker_knows = |pid: Pid| {
             let home = self.ledger.process(pid)?.tenant;
-            let is_inside = self.ledger.chain(home).any(|(id, _)| id == tenant);
-            is_inside.then(|| pids_of(pid).get(depth).copied())?
+            self.ledger.is_within(home, tenant).then(|| pids_of(pid).get(depth).copied())?
         };
         let holders = || {
             self.members.iter().filter(|(pid, _)| self.gpus().any(|gpu| self.has_part(**pid, gpu)))

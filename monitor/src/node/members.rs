@@ -7,12 +7,13 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use memwarden_protocol::kernel::process_owner;
-use memwarden_protocol::page::Slot;
+use memwarden_protocol::page::{HOST, Slot};
 use rustix::event::{Timespec, epoll};
 
+use super::Node;
 use super::home::Home;
+use super::host::PinWatch;
 use super::records::Records;
-use super::{CardState, Node};
 use crate::ledger::{Gpu, Holding, Pid, TenantId};
 use crate::sources::page::SharedPage;
 use crate::tenants::cgroup::Cgroup;
@@ -35,20 +36,21 @@ pub struct Member {
     /// It had the driver open before it was a tenant's.
     pub predates: bool,
     pub records: Records,
+    pub watch: PinWatch,
     pub killed: bool,
     /// When the kernel last refused it, unless its preload has been told so.
     pub refused_at: Option<Instant>,
 }
 
-impl Member {
-    pub fn slot(&self, card: &CardState) -> Option<&Slot> {
-        self.page.as_ref()?.slots().iter().find(|slot| slot.uuid() == card.card.uuid)
-    }
-}
-
 impl Node {
     pub(super) fn slot(&self, pid: Pid, gpu: Gpu) -> Option<&Slot> {
-        self.members.get(&pid)?.slot(self.cards.get(gpu)?)
+        let uuid = self.cards.get(gpu).map_or(HOST, |state| state.card.uuid);
+        self.members.get(&pid)?.page.as_ref()?.slots().iter().find(|slot| slot.uuid() == uuid)
+    }
+
+    pub(super) fn members_in(&self, tenant: TenantId) -> impl Iterator<Item = &Member> {
+        let pids = self.ledger.tenant(tenant).into_iter().flat_map(crate::ledger::Tenant::members);
+        pids.filter_map(|pid| self.members.get(&pid))
     }
 
     /// The innermost tenant that a process is in, by what the kernel says of it now.
@@ -173,16 +175,17 @@ impl Node {
             member.page = None;
             member.predates &= !alive;
             member.records.forget_live();
+            member.watch = PinWatch::default();
             member.handle = member.handle.take().filter(|_| alive);
         }
         self.wants_reading = true;
     }
 
-    /// The GPUs on which a tenant's processes have, or may have, anything.
+    /// The GPUs on which a tenant's processes have, or may have, anything. Pinned memory is one more.
     pub(super) fn gpus_of(&self, tenant: TenantId) -> Vec<Gpu> {
         let members =
             || self.ledger.tenant(tenant).into_iter().flat_map(crate::ledger::Tenant::members);
-        self.gpus().filter(|gpu| members().any(|pid| self.has_part(pid, *gpu))).collect()
+        (0..=self.host()).filter(|gpu| members().any(|pid| self.has_part(pid, *gpu))).collect()
     }
 
     pub(super) fn has_part(&self, pid: Pid, gpu: Gpu) -> bool {
@@ -253,7 +256,11 @@ impl Node {
             pid,
             command: member.command.clone(),
             preloaded: if process.alive { member.page.is_some() } else { member.had_preload },
-            used_bytes: process.holdings.values().map(Holding::used).fold(0, u64::saturating_add),
+            used_bytes: process
+                .holdings
+                .range(self.gpus())
+                .map(|(_, holding)| holding.used())
+                .fold(0, u64::saturating_add),
             large_allocations: member.records.allocations,
             large_frees: member.records.frees,
         })

@@ -4,11 +4,14 @@
 //! on one thread, and only they await: a client's packet, NVML's answer, a timer.
 
 mod adopt;
+mod crowd;
 mod documents;
 mod enforce;
 mod enrol;
 mod grants;
 mod home;
+mod host;
+mod identify;
 mod members;
 mod mode;
 mod monitor;
@@ -26,6 +29,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rustix::event::epoll;
+use tokio::sync::mpsc;
 
 use self::home::Home;
 use self::members::Member;
@@ -41,6 +45,7 @@ use crate::rules::Rule;
 use crate::run_dir::RunDir;
 use crate::sources::numbering::Numbering;
 use crate::sources::nvml::{Card, Nvml};
+use crate::sources::unmaps::Unmap;
 use crate::tenants::cgroup::Cgroup;
 use crate::tenants::watch::Watch;
 use crate::views::document;
@@ -68,6 +73,7 @@ struct Node {
     /// How many events the journal has had no room for, since it last had.
     lost_events: u64,
     log_pace: Pace,
+    unmaps: mpsc::Sender<Unmap>,
     members: HashMap<Pid, Member>,
     /// An epoll of the members' pidfds.
     deaths: OwnedFd,
@@ -98,7 +104,12 @@ impl CardState {
 }
 
 impl Node {
-    fn new(run_dir: RunDir, nvml: Result<&Nvml, String>, gates: Gates) -> Result<Self> {
+    fn new(
+        run_dir: RunDir,
+        nvml: Result<&Nvml, String>,
+        gates: Gates,
+        unmaps: mpsc::Sender<Unmap>,
+    ) -> Result<Self> {
         let cards = nvml.iter().flat_map(|nvml| &nvml.cards).cloned();
         Ok(Self {
             ledger: Ledger::default(),
@@ -124,6 +135,7 @@ impl Node {
             watch: None,
             unruly: HashMap::new(),
             lost_events: 0,
+            unmaps,
             log_pace: Pace::new(200, Duration::from_millis(100)),
             members: HashMap::new(),
             deaths: epoll::create(epoll::CreateFlags::CLOEXEC)?,

@@ -9,11 +9,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use memwarden_protocol::{REFUSING_GATE_MARK, UNINSTALLED_MARK};
 use tokio::io::unix::AsyncFd;
-use tokio::sync::{Notify, Semaphore, watch};
+use tokio::sync::{Notify, Semaphore, mpsc, watch};
 use tokio::task::{spawn_blocking, spawn_local};
 use tokio::time::{sleep, timeout};
 
 use super::Node;
+use super::crowd::Crowd;
 use super::enforce::DriverLimit;
 use super::socket::{self, Listener};
 use crate::config::Config;
@@ -23,6 +24,7 @@ use crate::run_dir::RunDir;
 use crate::sources::driver::{Changed, Driver};
 use crate::sources::kernel::Kernel;
 use crate::sources::nvml::Nvml;
+use crate::sources::unmaps::Unmap;
 use crate::tenants::watch::Watch;
 
 /// How long a refusal or a status waits for NVML.
@@ -33,6 +35,8 @@ const POLL_BESIDE_EBPF: Duration = Duration::from_millis(500);
 /// And where the monitor has let go of it, or is waiting for a driver.
 const POLL_IDLE: Duration = Duration::from_secs(1);
 const CHORES_EVERY: Duration = Duration::from_secs(1);
+/// In rounds of chores, for the node's monitor.
+const SAMPLE_HOSTS_EVERY: u64 = 10;
 const COLLECT_EVERY: Duration = Duration::from_secs(30);
 
 pub struct Options {
@@ -93,7 +97,8 @@ impl Monitor {
             .set_mark(REFUSING_GATE_MARK, lasting && (gates.driver_has_all() || kernel_refuses))?;
         run_dir.set_mark(UNINSTALLED_MARK, false)?;
 
-        let mut node = Node::new(run_dir.clone(), nvml, gates)?;
+        let (unmapped, unmaps) = mpsc::channel(256);
+        let mut node = Node::new(run_dir.clone(), nvml, gates, unmapped)?;
         if let Some(config) = &config {
             node.watch = Some(Watch::new().context("cannot watch for new cgroups")?);
             node.restore()?;
@@ -127,7 +132,8 @@ impl Monitor {
         if let Some(cgroups) = cgroups {
             spawn_local(monitor.clone().watch(socket::register(cgroups?)?, Node::look_for_cgroups));
         }
-        spawn_local(monitor.clone().do_chores());
+        spawn_local(monitor.clone().take_unmaps(unmaps));
+        spawn_local(monitor.clone().do_chores(lasting));
         spawn_local(monitor.clone().collect());
         spawn_local(
             monitor.clone().accept(Listener::bind(&run_dir.control_socket(), 0o600)?, true),
@@ -246,11 +252,12 @@ impl Monitor {
     }
 
     async fn accept(self: Rc<Self>, listener: Listener, is_control: bool) {
+        let crowd = Crowd::default();
         loop {
             match listener.accept().await {
                 Ok((socket, peer)) => {
-                    let monitor = self.clone();
-                    spawn_local(async move { monitor.serve(socket, peer, is_control).await });
+                    spawn_local(self.clone().admit(crowd.clone(), socket, peer, is_control));
+                    tokio::task::yield_now().await;
                 }
                 Err(cause) => {
                     tracing::error!("cannot accept a connection: {cause}");
@@ -260,12 +267,21 @@ impl Monitor {
         }
     }
 
-    async fn do_chores(self: Rc<Self>) {
-        loop {
+    async fn take_unmaps(self: Rc<Self>, mut unmaps: mpsc::Receiver<Unmap>) {
+        while let Some(unmap) = unmaps.recv().await {
+            self.with(|node| node.take_unmap(&unmap));
+        }
+    }
+
+    async fn do_chores(self: Rc<Self>, lasting: bool) {
+        for round in 0_u64.. {
             sleep(CHORES_EVERY).await;
             self.with(|node| {
                 node.catch_up();
                 node.retire_tenants();
+                if !lasting || round % SAMPLE_HOSTS_EVERY == 0 {
+                    node.sample_hosts();
+                }
                 node.gates.kernel.as_mut().map(Kernel::look_for_uvm);
                 node.save();
             });

@@ -1,5 +1,6 @@
 //! Serves one connection: a preload's, or a command's. Everything that a peer sends is untrusted.
 
+use std::rc::Rc;
 use std::time::Duration;
 
 use memwarden_protocol::message::{self, Kind, Reply, Verdict};
@@ -7,6 +8,7 @@ use tokio::time::timeout;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::Monitor;
+use super::crowd::{Crowd, Party};
 use super::grants::Pass;
 use super::socket::{PEER_PATIENCE, Peer, Socket};
 use crate::api::{Answer, PACKET_BYTES};
@@ -15,8 +17,30 @@ use crate::api::{Answer, PACKET_BYTES};
 const DRIVER_PATIENCE: Duration = Duration::from_secs(5);
 
 impl Monitor {
-    /// `on_control` says that the peer came by the control socket.
-    pub(super) async fn serve(&self, socket: Socket, peer: Peer, on_control: bool) {
+    /// Serves a peer, unless it has too many connections. `on_control` says that it came by the
+    /// control socket.
+    pub(super) async fn admit(
+        self: Rc<Self>,
+        crowd: Crowd,
+        socket: Socket,
+        peer: Peer,
+        on_control: bool,
+    ) {
+        let seat = || {
+            let own = crowd.seat(Party::Process(peer.pid))?;
+            let tenant = self.with(|node| Some(node.ledger.outermost(node.tenant_of(peer.pid)?)));
+            Ok((own, crowd.seat(tenant.map_or(Party::User(peer.uid), Party::Tenant))?))
+        };
+        let seats: Result<_, usize> = seat();
+        match seats {
+            Ok(_seats) => self.serve(socket, peer, on_control).await,
+            Err(most) => socket.turn_away(&format!(
+                "this process, tenant or user has {most} connections to the monitor already"
+            )),
+        }
+    }
+
+    async fn serve(&self, socket: Socket, peer: Peer, on_control: bool) {
         if timeout(PEER_PATIENCE, socket.readable()).await.is_err() {
             return;
         }
@@ -62,15 +86,22 @@ impl Monitor {
     async fn serve_preload(&self, socket: &Socket, peer: Peer) -> std::io::Result<()> {
         let mut packet = [0; 256];
         loop {
-            let (length, _) = socket.receive(&mut packet).await?;
+            let (length, file) = socket.receive(&mut packet).await?;
             let Ok((request, _)) = message::Request::read_from_prefix(&packet[..length]) else {
                 return Ok(());
             };
+            let is_watch = self.with(|node| node.take_watch_message(peer.pid, &request, file));
+            if request.kind == Kind::CARD_FULL {
+                self.fresh_reading().await;
+                self.with(|node| node.note_full_card(peer.pid, &request));
+            }
             if request.sequence == 0 {
                 self.with(|node| node.take_record(peer.pid, &request));
                 continue;
             }
-            let mut reply = self.with(|node| node.answer(peer.pid, &request, Pass::First));
+            let mut reply = is_watch
+                .then_some(Reply::bare(Verdict::GRANTED))
+                .or_else(|| self.with(|node| node.answer(peer.pid, &request, Pass::First)));
             if reply.is_none() {
                 let pass = if self.fresh_reading().await { Pass::Fresh } else { Pass::Stale };
                 reply = self.with(|node| node.answer(peer.pid, &request, pass));
@@ -80,6 +111,7 @@ impl Monitor {
             }
             let reply = Reply {
                 sequence: request.sequence,
+                flags: self.with(|node| node.pinned_flags(peer.pid)),
                 ..reply.unwrap_or(Reply::bare(Verdict::REFUSED))
             };
             socket.send(reply.as_bytes()).await?;

@@ -133,6 +133,17 @@ impl Socket {
         Ok(())
     }
 
+    /// Tells a command why. A preload takes the closing for a monitor that is away.
+    pub fn turn_away(self, cause: &str) {
+        let mut first = *b"{";
+        let _ = net::recv(&self.0, &mut first, RecvFlags::empty());
+        if let Some(Ok(line)) =
+            (first == *b"{").then(|| serde_json::to_string(&Answer::Error(cause.into())))
+        {
+            let _ = net::send(&self.0, (line + "\n").as_bytes(), SendFlags::NOSIGNAL);
+        }
+    }
+
     pub async fn answer(&self, answer: &Answer) -> io::Result<()> {
         let line = serde_json::to_string(answer)? + "\n";
         tokio::time::timeout(PEER_PATIENCE, self.send(line.as_bytes())).await?

@@ -49,6 +49,7 @@ struct Record {
     frozen: bool,
     audited: bool,
     pinned: Budget,
+    host_peak: u64,
     /// By UUID.
     gpus: BTreeMap<String, Budget>,
 }
@@ -148,7 +149,11 @@ impl Node {
             let mut tenant =
                 Tenant::new(record.name, parent, record.on_breach, record.grace_bytes, budgets);
             (tenant.frozen, tenant.audited) = (record.frozen, record.audited);
-            let home = Home { absent_gpus: record.gpus, ..Home::new(record.papers) };
+            let home = Home {
+                absent_gpus: record.gpus,
+                host_peak: record.host_peak,
+                ..Home::new(record.papers)
+            };
             self.add_tenant(tenant, home).context("cannot restore a tenant")?;
         }
         self.store = Some(Store { written: Vec::new(), next_save: Instant::now(), trouble: None });
@@ -217,6 +222,7 @@ impl Node {
                 frozen: tenant.frozen,
                 audited: tenant.audited,
                 pinned: tenant.budgets.last()?.clone(),
+                host_peak: home.host_peak,
                 gpus: uuids
                     .zip(tenant.budgets.iter().cloned())
                     .filter(|(_, budget)| *budget != Budget::default())
@@ -310,6 +316,7 @@ mod tests {
         "extent":{"cgroup":{"folder":"/sys/fs/cgroup/memwarden-7","id":99}},"since":"2026-12-25T10:00:00Z",
         "owner":{"pid":7,"started":5},"user":0,"pod":{"namespace":"a","name":"b","container":"c","uid":"u"},
         "weakness":null,"notes":["n"],"wants_compute_limit":true,"only_observed":false,
+        "watches_pinned":true,"memory":[{"v1":"/a"},{"v2":"/b"}],"host_peak":1,
         "on_breach":"freeze","grace_bytes":3,"frozen":true,"audited":true,"pinned":BUDGET,"gpus":{"GPU-a":BUDGET}}]}"#;
     const BUDGET: &str = r#"{"limit":9,"first_limit":8,"floor":7,"peak":6,"refusals":5,"breaches":4,
         "would_refuse":2,"is_over":true,"context_bytes":3}"#;

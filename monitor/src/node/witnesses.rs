@@ -49,7 +49,7 @@ impl Node {
                 continue;
             }
             let mark = self.mark(pid, gpu);
-            let is_observed = self.observes(pid);
+            let is_observed = self.observes(pid) && gpu != self.host();
             let kernel = self.gates.kernel.as_ref().filter(|_| is_observed);
             let observed = kernel.map(|kernel| kernel.usage(process_owner(pid), gpu).bytes);
             let begun = self.read_page(pid, gpu);
@@ -84,7 +84,7 @@ impl Node {
                 .gates
                 .kernel
                 .as_ref()
-                .zip(self.cgroup_id(id))
+                .zip(self.cgroup_id(id).filter(|_| gpu != self.host()))
                 .map(|(kernel, id)| kernel.usage(id, gpu).peak);
             if let Some((budget, peak)) = self.ledger.budget_mut(id, gpu).zip(peak) {
                 budget.peak = budget.peak.max(peak);

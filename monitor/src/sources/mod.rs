@@ -6,3 +6,4 @@ pub mod kernel;
 pub mod numbering;
 pub mod nvml;
 pub mod page;
+pub mod unmaps;

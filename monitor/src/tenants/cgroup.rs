@@ -145,6 +145,13 @@ impl Cgroup {
         fs::write(self.folder.join("cgroup.freeze"), if frozen { "1" } else { "0" })
     }
 
+    /// Moves all its processes into the cgroup above it.
+    pub fn release_processes(&self) {
+        for pid in self.pids() {
+            let _ = fs::write(self.folder.with_file_name("cgroup.procs"), pid.to_string());
+        }
+    }
+
     /// Removes it and the empty cgroups below it.
     pub fn remove(&self) -> io::Result<()> {
         walk(&self.folder).iter().rev().try_for_each(fs::remove_dir)

@@ -1,6 +1,7 @@
 //! Which processes belong to a tenant, and the kernel's handles on them.
 
 pub mod cgroup;
+pub mod memory;
 pub mod process;
 pub mod watch;
 

@@ -80,6 +80,10 @@ pub struct Tenant {
     pub breaches: u64,
     pub pinned_bytes: Option<u64>,
     pub pinned_limit_bytes: Option<u64>,
+    #[serde(default)]
+    pub pinned_peak_bytes: u64,
+    #[serde(default)]
+    pub pinned_refusals: u64,
     /// Page-locked buffers that were unmapped while registered. Unknown unless they are watched.
     pub pinned_unmapped_bytes: Option<u64>,
     pub host_bytes: Option<u64>,

@@ -6,3 +6,4 @@ pub mod http;
 pub mod metrics;
 pub mod table;
 pub mod text;
+pub mod top;
