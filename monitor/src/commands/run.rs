@@ -79,7 +79,9 @@ pub fn run(options: &RunOptions) -> Result<u8> {
     }
 
     let mut variables = vec![(RUN_DIR_VARIABLE, run_dir.path().into())];
-    variables.extend(preload.map(|preload| ("LD_PRELOAD", preload_list(preload))));
+    if let Some(preload) = preload {
+    variables.extend([("LD_PRELOAD", preload_list(preload)), ("ASAN_OPTIONS", asan_options())]);
+}
     let in_v1 = host_limit.as_ref().and_then(HostLimit::folder_to_join);
     let cgroups: Vec<_> =
         own.ok().map(|own| own.folder.as_path()).into_iter().chain(in_v1).collect();
@@ -140,6 +142,14 @@ fn preload_list(ours: PathBuf) -> OsString {
         list.extend([OsString::from(if list.is_empty() { "" } else { ":" }), ours.into()]);
     }
     list
+}
+
+/// A program that is linked with `libasan.so` aborts behind any preload, for fear of one that
+/// replaces `malloc`. The user's own options come later, and win.
+fn asan_options() -> OsString {
+    let mut options = OsString::from("verify_asan_link_order=0");
+    options.extend(std::env::var_os("ASAN_OPTIONS").into_iter().flat_map(|own| [":".into(), own]));
+    options
 }
 
 /// The folder of the monitor that serves there, or else of a new private one, which it then owns.
