@@ -1,0 +1,1 @@
+"""The check for a real GPU: `main` runs the `plan`, and each check is one of the `probes`."""
