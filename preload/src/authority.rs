@@ -17,7 +17,7 @@ pub struct Standing {
     own_limit: Option<core::num::NonZeroU64>,
     /// The monitor's last limit, or zero if it has never answered.
     last_limit: u64,
-    /// What the monitor last counted beyond this process's spending.
+    /// What the monitor last counted beyond the preload's own count.
     last_others: u64,
     alone: Alone,
 }
@@ -108,7 +108,7 @@ impl Standing {
         let is_managed = reply.verdict != Verdict::UNMANAGED;
         gpu.managed_by_monitor.store(is_managed, Relaxed);
         self.last_limit = reply.limit;
-        self.last_others = reply.used.saturating_sub(gpu.spent());
+        self.last_others = reply.used.saturating_sub(gpu.counted());
         is_managed.then_some(reply)
     }
 
@@ -127,7 +127,7 @@ impl Standing {
         }
         Some(Reply {
             limit: if self.last_limit == 0 { NO_LIMIT } else { self.last_limit },
-            used: self.last_others.saturating_add(gpu.spent()),
+            used: self.last_others.saturating_add(gpu.counted()),
             ..Reply::bare(if wants_memory(kind) { Verdict::REFUSED } else { Verdict::GRANTED })
         })
     }

@@ -46,7 +46,18 @@ pub fn definition_after(address: usize, name: &CStr) -> Option<usize> {
 
 /// The definition of `name` that this library hides.
 pub fn next_definition(name: &CStr) -> Option<usize> {
-    definition_after(next_definition as *const () as usize, name)
+    definition_after(own_address(), name)
+}
+
+/// Whether the object that holds `address` was loaded before this library.
+pub fn comes_before_us(address: usize) -> bool {
+    let first =
+        search(&mut |object| [own_address(), address].into_iter().find(|at| object.holds(*at)));
+    first == Some(address)
+}
+
+fn own_address() -> usize {
+    own_address as *const () as usize
 }
 
 impl Object<'_> {

@@ -32,6 +32,8 @@ pub struct Gpu {
     pub device: AtomicI32,
     /// Held while the primary context may come or go. True while it is counted.
     pub primary: Lock<bool>,
+    /// Held while in debt. The monitor would judge two threads' requests as one.
+    renewing: Lock<()>,
     /// Held while a small buffer is tried with no lease, so that only one block is ever at stake.
     pub sharing: Lock<()>,
     /// Held while a pool's growth is measured.
@@ -59,10 +61,9 @@ impl Gpu {
         self.is_host.load(Relaxed)
     }
 
-    /// What the process holds or is allocating.
-    pub fn spent(&self) -> u64 {
-        let balance = self.slot.lease.balance();
-        balance.spent.min(balance.allowed)
+    /// What the preload itself counts.
+    pub fn counted(&self) -> u64 {
+        self.slot.held.load(Relaxed).wrapping_add(self.slot.managed.load(Relaxed))
     }
 
     /// Whether the request is granted.
@@ -72,6 +73,10 @@ impl Gpu {
 
     #[cold]
     fn renew(&self, kind: Kind, bytes: u64, asked: u64) -> bool {
+        let _held = self.renewing.hold();
+        if self.slot.lease.spend(bytes) {
+            return true;
+        }
         if !self.slot.lease.borrow(bytes) {
             return false;
         }
@@ -155,11 +160,7 @@ impl Gpu {
     }
 
     pub fn note_high(&self) {
-        let [held, managed, pooled] = [&self.slot.held, &self.slot.managed, &self.slot.pooled];
-        let now = held
-            .load(Relaxed)
-            .wrapping_add(managed.load(Relaxed))
-            .wrapping_add(pooled.load(Relaxed));
+        let now = self.counted().wrapping_add(self.slot.pooled.load(Relaxed));
         if now > self.slot.high.load(Relaxed) {
             self.slot.high.fetch_max(now, SeqCst);
         }

@@ -7,8 +7,8 @@
 //! [`hooks`] is the table, [`lookup`] puts the hooks in the program's way, and [`api`] has their
 //! bodies. Those charge a [`gpu::Gpu`], which renews its lease through [`authority`].
 //!
-//! Lock order: a GPU's `primary`, `sharing` or `growing`; then `link`; then `standing`; then
-//! `books` or `pools`.
+//! Lock order: a GPU's `primary`, `sharing` or `growing`; then its `renewing`; then `link`; then
+//! `standing`; then `books` or `pools`.
 #![cfg_attr(not(test), no_std)]
 #![cfg_attr(
     not(feature = "exports"),

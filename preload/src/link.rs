@@ -3,7 +3,7 @@
 use core::sync::atomic::Ordering::SeqCst;
 use core::sync::atomic::{AtomicI32, AtomicU64};
 
-use memwarden_protocol::message::{self, Kind, Reply, Request};
+use memwarden_protocol::message::{self, Kind, PULSE_MS, Reply, Request};
 use memwarden_protocol::page::Page;
 use memwarden_protocol::{CLIENT_SOCKET, UNINSTALLED_MARK};
 use zerocopy::{FromZeros, IntoBytes};
@@ -16,6 +16,9 @@ const PATIENCE_MS: i64 = 5000;
 
 /// How long it waits for an answer once that patience is spent, and for one that is not needed.
 const BRIEF_MS: i64 = 500;
+
+/// How long it waits at the very most, for a monitor that is at work on the requests of others.
+const LONGEST_MS: i64 = 120_000;
 
 /// A descriptor of ours. The program may close it and reuse the number, so each use checks it.
 pub struct Kept {
@@ -86,13 +89,15 @@ impl Link {
         self.sequence += 1;
         request.sequence = self.sequence;
         let patient = patient && !self.gave_up;
-        let deadline = sys::now_ms() + if self.gave_up { BRIEF_MS } else { PATIENCE_MS };
+        let (now, wait) = (sys::now_ms(), if self.gave_up { BRIEF_MS } else { PATIENCE_MS });
+        let mut deadline =
+            Deadline { at: now + wait, latest: now + LONGEST_MS, pulse: None, run_dir };
         loop {
             let old = SOCKET.get().filter(|_| self.connected);
             if let Some(socket) = old.or_else(|| connect(run_dir, page)) {
                 self.connected = true;
                 self.connections = self.connections.wrapping_add(old.is_none().into());
-                match exchange(socket, &request, passed, deadline) {
+                match exchange(socket, &request, passed, &mut deadline) {
                     Ok(reply) => {
                         self.gave_up = reply.is_none();
                         return reply;
@@ -106,7 +111,7 @@ impl Link {
             if !patient || run_dir.look_for(UNINSTALLED_MARK).is_ok() {
                 return None;
             }
-            self.gave_up = sys::now_ms() >= deadline;
+            self.gave_up = sys::now_ms() >= deadline.at;
             if self.gave_up {
                 return None;
             }
@@ -126,6 +131,25 @@ fn connect(run_dir: &RunDir, page: &Page) -> Option<Fd> {
     Some(socket)
 }
 
+struct Deadline<'a> {
+    at: i64,
+    latest: i64,
+    /// When the socket's file was last touched, at the last look.
+    pulse: Option<i64>,
+    run_dir: &'a RunDir,
+}
+
+impl Deadline<'_> {
+    /// A monitor touches its socket's file as it works. One that is only busy is not away.
+    fn extend_if_busy(&mut self) {
+        let pulse = self.run_dir.with(CLIENT_SOCKET, sys::modified).flatten();
+        if self.pulse.is_some() && pulse != self.pulse {
+            self.at = self.latest.min(sys::now_ms() + PATIENCE_MS);
+        }
+        self.pulse = pulse;
+    }
+}
+
 struct Broken;
 
 /// `None` if the deadline passes. Replies to requests that were given up are skipped.
@@ -133,7 +157,7 @@ fn exchange(
     socket: Fd,
     request: &Request,
     passed: Option<Fd>,
-    deadline: i64,
+    deadline: &mut Deadline<'_>,
 ) -> Result<Option<Reply>, Broken> {
     let mut reply = Reply::new_zeroed();
     let mut sent = false;
@@ -143,13 +167,16 @@ fn exchange(
             Err(libc::EAGAIN) => false,
             Err(_) => return Err(Broken),
         };
-        let left = deadline - sys::now_ms();
-        socket.wait(if sent { libc::POLLIN } else { libc::POLLIN | libc::POLLOUT }, left);
+        let left = deadline.at - sys::now_ms();
+        socket.wait(
+            if sent { libc::POLLIN } else { libc::POLLIN | libc::POLLOUT },
+            left.min(PULSE_MS.into()),
+        );
         SOCKET.get().ok_or(Broken)?;
         match socket.receive(reply.as_mut_bytes()) {
             Ok(length) if length < size_of::<Reply>() => return Err(Broken),
             Ok(_) if reply.sequence == request.sequence => return Ok(Some(reply)),
-            Ok(_) | Err(libc::EAGAIN) if left > 0 => {}
+            Ok(_) | Err(libc::EAGAIN) if left > 0 => deadline.extend_if_busy(),
             Ok(_) | Err(libc::EAGAIN) => return Ok(None),
             Err(_) => return Err(Broken),
         }

@@ -100,6 +100,9 @@ struct Answer {
     jump_to: usize,
 }
 
+const RTLD_DEFAULT: usize = 0;
+const RTLD_NEXT: usize = usize::MAX;
+
 type Dlsym = extern "C" fn(usize, *const c_char) -> usize;
 
 extern "C" fn answer(handle: usize, name: In<u8>, caller: usize) -> Answer {
@@ -114,9 +117,12 @@ extern "C" fn answer(handle: usize, name: In<u8>, caller: usize) -> Answer {
         let name = name
             .text()
             .filter(|name| matches!(name.to_bytes(), [b'c', b'u', ..] | [b'n', b'v', ..]))?;
-        let row = (0..hooks::COUNT).find(|row| driver::name(*row) == name)?;
-        let genuine = driver::address(row)?;
-        finds(dlsym?, handle, name, caller, genuine).then(|| hooks::hook(row))
+        let (row, dlsym) = ((0..hooks::COUNT).find(|row| driver::name(*row) == name)?, dlsym?);
+        if driver::address(row).is_some_and(|genuine| finds(dlsym, handle, name, caller, genuine)) {
+            return Some(hooks::hook(row));
+        }
+        (handle == RTLD_NEXT && would_find_our_export(name, caller))
+            .then(|| dlsym(RTLD_NEXT, name.as_ptr()))
     };
     hook().map_or(Answer { value: 0, jump_to: real }, |value| Answer { value, jump_to: 0 })
 }
@@ -124,8 +130,6 @@ extern "C" fn answer(handle: usize, name: In<u8>, caller: usize) -> Answer {
 /// Whether the caller's `dlsym` would find `genuine`. If so, the last call made here succeeded, so
 /// that `dlerror` has nothing to say.
 fn finds(dlsym: Dlsym, handle: usize, name: &CStr, caller: usize, genuine: usize) -> bool {
-    const RTLD_DEFAULT: usize = 0;
-    const RTLD_NEXT: usize = usize::MAX;
     let in_scope = |name: &CStr| match dlsym(RTLD_DEFAULT, name.as_ptr()) {
         0 => among_dependencies(dlsym, name, caller),
         found => Some(found),
@@ -141,8 +145,18 @@ fn finds(dlsym: Dlsym, handle: usize, name: &CStr, caller: usize, genuine: usize
     }
 }
 
-/// What an object that was opened with `RTLD_LOCAL` finds among its own dependencies.
+/// Before 2.36, which also brought `pidfd_getfd`, glibc shows hidden versions to `RTLD_NEXT`. There
+/// a search that would end in this library has to start from it instead.
+fn would_find_our_export(name: &CStr, caller: usize) -> bool {
+    elf::comes_before_us(caller)
+        && elf::definition_after(caller, name) == elf::next_definition(name)
+        && elf::next_definition(c"pidfd_getfd").is_none()
+}
+
+/// What an object that was opened with `RTLD_LOCAL` finds among its own dependencies. Under musl,
+/// that is nothing.
 fn among_dependencies(dlsym: Dlsym, name: &CStr, caller: usize) -> Option<usize> {
+    elf::next_definition(c"gnu_get_libc_version")?;
     // The caller is running, so its path outlives this call.
     let path = elf::search(&mut |object| {
         object.holds(caller).then(|| object.path().as_ptr().expose_provenance())

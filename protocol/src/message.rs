@@ -11,6 +11,10 @@ pub const VERSION: u32 = 1;
 /// Stands for "none" in a limit field.
 pub const NO_LIMIT: u64 = u64::MAX;
 
+/// While it answers requests, the monitor sets the modification time of the clients' socket this
+/// often. A preload that has waited long learns from that whether to go on waiting.
+pub const PULSE_MS: u32 = 1000;
+
 /// What a [`Request`] is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(transparent)]

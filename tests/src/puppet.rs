@@ -7,6 +7,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, Signal};
 use tempfile::TempDir;
 
@@ -40,6 +41,11 @@ pub fn unhex(text: &str) -> Vec<u8> {
         .collect()
 }
 
+fn becomes_readable(file: &impl std::os::fd::AsFd) -> bool {
+    let patience = crate::PATIENCE.try_into().unwrap();
+    poll(&mut [PollFd::new(file, PollFlags::IN)], Some(&patience)) == Ok(1)
+}
+
 /// Where puppets call in.
 pub struct Stage(UnixListener, TempDir);
 
@@ -59,12 +65,8 @@ impl Stage {
     }
 
     pub fn accept(&self) -> Puppet {
-        let mut stream = None;
-        crate::wait_until("a puppet calls in", || {
-            stream = self.0.accept().ok();
-            stream.is_some()
-        });
-        let stream = stream.unwrap().0;
+        assert!(becomes_readable(&self.0), "no puppet calls in");
+        let stream = self.0.accept().unwrap().0;
         stream.set_read_timeout(Some(crate::PATIENCE)).unwrap();
         let pid = rustix::net::sockopt::socket_peercred(&stream).unwrap().pid;
         let pidfd = rustix::process::pidfd_open(pid, PidfdFlags::empty()).unwrap();
@@ -191,13 +193,7 @@ impl Puppet {
     }
 
     pub fn wait_for_death(&mut self) {
-        use rustix::event::{PollFd, PollFlags, poll};
-        let patience = crate::PATIENCE.try_into().unwrap();
-        assert_eq!(
-            poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], Some(&patience)),
-            Ok(1),
-            "it lives on"
-        );
+        assert!(becomes_readable(&self.pidfd), "it lives on");
     }
 }
 

@@ -80,8 +80,8 @@ pub fn run(options: &RunOptions) -> Result<u8> {
 
     let mut variables = vec![(RUN_DIR_VARIABLE, run_dir.path().into())];
     if let Some(preload) = preload {
-    variables.extend([("LD_PRELOAD", preload_list(preload)), ("ASAN_OPTIONS", asan_options())]);
-}
+        variables.extend([("LD_PRELOAD", preload_list(preload)), ("ASAN_OPTIONS", asan_options())]);
+    }
     let in_v1 = host_limit.as_ref().and_then(HostLimit::folder_to_join);
     let cgroups: Vec<_> =
         own.ok().map(|own| own.folder.as_path()).into_iter().chain(in_v1).collect();

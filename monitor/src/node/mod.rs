@@ -16,6 +16,7 @@ mod members;
 mod mode;
 mod monitor;
 mod notices;
+mod pulse;
 mod records;
 mod requests;
 mod sessions;
@@ -73,6 +74,7 @@ struct Node {
     /// How many events the journal has had no room for, since it last had.
     lost_events: u64,
     log_pace: Pace,
+    pulse: pulse::Pulse,
     unmaps: mpsc::Sender<Unmap>,
     members: HashMap<Pid, Member>,
     /// An epoll of the members' pidfds.
@@ -137,6 +139,7 @@ impl Node {
             lost_events: 0,
             unmaps,
             log_pace: Pace::new(200, Duration::from_millis(100)),
+            pulse: pulse::Pulse::default(),
             members: HashMap::new(),
             deaths: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             store: None,

@@ -90,6 +90,7 @@ impl Monitor {
             let Ok((request, _)) = message::Request::read_from_prefix(&packet[..length]) else {
                 return Ok(());
             };
+            self.with(|node| node.pulse.beat(&node.run_dir));
             let is_watch = self.with(|node| node.take_watch_message(peer.pid, &request, file));
             if request.kind == Kind::CARD_FULL {
                 self.fresh_reading().await;

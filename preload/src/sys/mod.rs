@@ -116,6 +116,15 @@ pub fn access(path: &CStr) -> Result<(), Errno> {
     unsafe { syscall(libc::SYS_access, [at(path), int(libc::F_OK)]) }.map(drop)
 }
 
+/// A number that changes with a file's modification time.
+pub fn modified(path: &CStr) -> Option<i64> {
+    // SAFETY: zeros are a valid `stat`, which has the kernel's layout on x86-64.
+    let mut status: libc::stat = unsafe { core::mem::zeroed() };
+    // SAFETY: the path is terminated, and `status` is writable.
+    unsafe { syscall(libc::SYS_stat, [at(path), at_mut(&mut status)]) }.ok()?;
+    Some(status.st_mtime ^ status.st_mtime_nsec)
+}
+
 pub fn name_thread(name: &CStr) {
     // SAFETY: the name is terminated.
     let _ = unsafe { syscall(libc::SYS_prctl, [int(libc::PR_SET_NAME), at(name)]) };
