@@ -108,6 +108,9 @@ pub fn adjustment(container: &Container, supply: &Supply, lists: &Lists) -> Resu
         PRELOAD_VARIABLE,
         inject::merge(container.variable(PRELOAD_VARIABLE).unwrap_or_default(), ":"),
     );
+    // A program that is linked with the shared AddressSanitizer would abort behind any preload.
+    let theirs = container.variable("ASAN_OPTIONS").map(|options| format!(":{options}"));
+    set("ASAN_OPTIONS", format!("verify_asan_link_order=0{}", theirs.unwrap_or_default()));
     if container.variable(RUN_DIR_VARIABLE).is_some() {
         set(RUN_DIR_VARIABLE, DEFAULT_RUN_DIR.into());
     }
