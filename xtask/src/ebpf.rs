@@ -1,20 +1,27 @@
-//! Builds the eBPF object with stable Rust.
+//! Builds the eBPF objects with stable Rust.
 //!
 //! That takes `core`'s source, and a `bpf-linker` built on the very LLVM that rustc ships. Both are
 //! set up once for each version of rustc.
 
+use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
+use object::{Object, ObjectSection, ObjectSymbol, RelocationTarget, SectionIndex, SymbolKind};
 
 use crate::shell::{self, cargo, command};
 
 const LINKER: &str = "bpf-linker@0.13.0";
 const TARGET: &str = "bpfel-unknown-none";
 const LIBRARY_SOURCE: &str = "lib/rustlib/src/rust/library";
+
+/// Each eBPF crate, and where its object is checked in.
+const PROGRAMS: [(&str, &str); 2] = [
+    ("memwarden-ebpf", "monitor-ebpf/memwarden.bpf.o"),
+    ("memwarden-profile-ebpf", "profile/ebpf/profile.bpf.o"),
+];
 
 struct Toolchain {
     sysroot: PathBuf,
@@ -44,7 +51,7 @@ impl Toolchain {
         })
     }
 
-    fn cargo(&self, verb: &str) -> Result<Command> {
+    fn cargo(&self, verb: &str, package: &str) -> Result<Command> {
         // No path of the building machine goes into the object.
         let registry = std::env::var_os("CARGO_HOME")
             .map(PathBuf::from)
@@ -67,7 +74,7 @@ impl Toolchain {
         let mut cargo = cargo(&[
             verb,
             "-p",
-            "memwarden-ebpf",
+            package,
             "--profile",
             "ebpf",
             "--target",
@@ -81,17 +88,17 @@ impl Toolchain {
     }
 
     /// The object, with BTF and without the far larger DWARF.
-    fn build(&self) -> Result<PathBuf> {
-        shell::run(self.cargo("rustc")?.args(["--crate-type", "cdylib"]))?;
+    fn build(&self, package: &str) -> Result<PathBuf> {
+        shell::run(self.cargo("rustc", package)?.args(["--crate-type", "cdylib"]))?;
         let folder = shell::target().join("ebpf").join(TARGET).join("ebpf");
         let mut strip = command(
             self.sysroot.join("lib/rustlib/x86_64-unknown-linux-gnu/bin/rust-objcopy"),
             &["--strip-debug"],
         );
-        shell::run(
-            strip.arg(folder.join("libmemwarden_ebpf.so")).arg(folder.join("memwarden.bpf.o")),
-        )?;
-        Ok(folder.join("memwarden.bpf.o"))
+        let library = folder.join(format!("lib{}.so", package.replace('-', "_")));
+        let object = library.with_extension("o");
+        shell::run(strip.arg(library).arg(&object))?;
+        Ok(object)
     }
 }
 
@@ -153,8 +160,18 @@ fn linker(sysroot: &Path, home: &Path, llvm: &str) -> Result<PathBuf> {
     Ok(linker)
 }
 
+/// The symbol that covers a place, without its hash, and how far into it that place is.
+fn name_at(file: &object::File<'_>, section: Option<SectionIndex>, address: u64) -> String {
+    let found = file.symbols().find_map(|symbol| {
+        let within = address.checked_sub(symbol.address()).filter(|it| *it < symbol.size())?;
+        let name = symbol.name().ok().filter(|_| symbol.section_index() == section)?;
+        Some(format!("{}+{within}", name.rsplit_once("17h").map_or(name, |(name, _)| name)))
+    });
+    found.unwrap_or_default()
+}
+
 /// Each function and map of an object, by name. Symbol hashes and the order of functions depend on
-/// where the toolchain lies, so names are cut before the hash, and calls lose their distances.
+/// where the checkout lies, so an instruction that refers to another has its name, not its place.
 fn meaning(path: &Path) -> Result<Vec<(String, Vec<u8>)>> {
     const CALL: u8 = 0x85;
     let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
@@ -165,39 +182,45 @@ fn meaning(path: &Path) -> Result<Vec<(String, Vec<u8>)>> {
         let section = file.section_by_index(index)?;
         let mut data =
             section.data_range(symbol.address(), symbol.size())?.unwrap_or_default().to_vec();
-        let relocated: Vec<_> = section.relocations().map(|(offset, _)| offset).collect();
-        for (instruction, offset) in data.chunks_exact_mut(8).zip((symbol.address()..).step_by(8)) {
-            let is_local_call = instruction[0] == CALL && instruction[1] != 0;
-            if symbol.kind() == SymbolKind::Text && (is_local_call || relocated.contains(&offset)) {
-                instruction[4..].fill(0);
-            }
+        let mut names = vec![section.name()?.into(), name_at(&file, Some(index), symbol.address())];
+        let relocations: HashMap<_, _> = section.relocations().collect();
+        let code = if symbol.kind() == SymbolKind::Text { &mut data[..] } else { &mut [] };
+        for (instruction, at) in code.chunks_exact_mut(8).zip((symbol.address()..).step_by(8)) {
+            let is_call = instruction[0] == CALL && instruction[1] != 0;
+            let (home, base) = match relocations.get(&at).map(object::Relocation::target) {
+                Some(RelocationTarget::Symbol(target)) => {
+                    let target = file.symbol_by_index(target)?;
+                    (target.section_index(), target.address())
+                }
+                _ if is_call => (Some(index), at),
+                _ => continue,
+            };
+            let operand = i64::from(i32::from_le_bytes(instruction[4..].try_into()?));
+            let distance = if is_call { (operand + 1) * 8 } else { operand };
+            names.push(name_at(&file, home, base.wrapping_add_signed(distance)));
+            instruction[4..].fill(0);
         }
-        let name = symbol.name()?;
-        items.push((
-            format!(
-                "{} {}",
-                section.name()?,
-                name.rsplit_once("17h").map_or(name, |(name, _)| name)
-            ),
-            data,
-        ));
+        items.push((names.join(" "), data));
     }
     items.sort();
     Ok(items)
 }
 
+/// An object whose meaning is the same is left as it is, so that the checkout does not change.
 pub fn rebuild(check: bool) -> Result<()> {
     let toolchain = Toolchain::set_up()?;
-    let (fresh, checked_in) =
-        (toolchain.build()?, shell::root().join("monitor-ebpf/memwarden.bpf.o"));
-    if !check {
-        return Ok(fs::write(checked_in, fs::read(fresh)?)?);
+    for (package, name) in PROGRAMS {
+        let (fresh, checked_in) = (toolchain.build(package)?, shell::root().join(name));
+        if check {
+            shell::run(toolchain.cargo("clippy", package)?.args(["--", "-D", "warnings"]))?;
+        }
+        if meaning(&checked_in).ok() == Some(meaning(&fresh)?) {
+            eprintln!("{name} is up to date");
+        } else {
+            ensure!(!check, "{name} is stale: run `cargo xtask ebpf`");
+            fs::write(checked_in, fs::read(fresh)?)?;
+            eprintln!("rebuilt {name}");
+        }
     }
-    shell::run(toolchain.cargo("clippy")?.args(["--", "-D", "warnings"]))?;
-    ensure!(
-        meaning(&fresh)? == meaning(&checked_in)?,
-        "monitor-ebpf/memwarden.bpf.o is stale: run `cargo xtask ebpf`"
-    );
-    eprintln!("monitor-ebpf/memwarden.bpf.o is up to date");
     Ok(())
 }

@@ -5,7 +5,7 @@
 
 mod subscriptions;
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::{io, ptr};
 
 use self::subscriptions::Subscriptions;
@@ -101,17 +101,43 @@ extern "C" fn valid(import: &Import, address: usize, length: usize) -> bool {
     import.subscriptions.is_valid((address, length))
 }
 
-/// The libfabric that the program uses already, or else the system's. It stays loaded.
-fn find_fi_open() -> Option<FiOpen> {
-    // SAFETY: the names end in NUL, and `fi_open` has this type in every version.
+/// A function of the libfabric that the program uses, or else of the system's, which stays loaded.
+///
+/// # Safety
+/// `F` is that function's pointer type.
+unsafe fn find<F>(name: &CStr) -> Result<F, Error> {
+    // SAFETY: the names end in NUL, and the type is the caller's promise.
     unsafe {
-        let mut symbol = libc::dlsym(libc::RTLD_DEFAULT, c"fi_open".as_ptr());
-        if symbol.is_null() {
-            let library = libc::dlopen(c"libfabric.so.1".as_ptr(), libc::RTLD_LAZY).as_mut()?;
-            symbol = libc::dlsym(library, c"fi_open".as_ptr());
+        let mut symbol = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
+        if symbol.is_null()
+            && let Some(library) =
+                libc::dlopen(c"libfabric.so.1".as_ptr(), libc::RTLD_LAZY).as_mut()
+        {
+            symbol = libc::dlsym(library, name.as_ptr());
         }
-        std::mem::transmute::<*mut c_void, Option<FiOpen>>(symbol)
+        if symbol.is_null() {
+            Err(Error::NoLibfabric)
+        } else {
+            Ok(std::mem::transmute_copy(&symbol))
+        }
     }
+}
+
+/// libfabric reads `FI_MR_CACHE_MONITOR` as it initialises, and the monitor named there would
+/// silently replace an earlier import. Listing its parameters makes it initialise now.
+fn get_past_the_environment() -> Result<(), Error> {
+    type FiGetparams = unsafe extern "C" fn(*mut *mut c_void, *mut c_int) -> c_int;
+    type FiFreeparams = unsafe extern "C" fn(*mut c_void);
+    if std::env::var_os("FI_MR_CACHE_MONITOR").is_some_and(|name| name != "disabled") {
+        let (mut list, mut count) = (ptr::null_mut(), 0);
+        // SAFETY: these are the functions' types, and the second frees what the first gave.
+        unsafe {
+            let get = find::<FiGetparams>(c"fi_getparams")?;
+            check("fi_getparams", get(&raw mut list, &raw mut count))?;
+            find::<FiFreeparams>(c"fi_freeparams")?(list);
+        }
+    }
+    Ok(())
 }
 
 fn check(call: &'static str, result: c_int) -> Result<(), Error> {
@@ -122,8 +148,10 @@ fn check(call: &'static str, result: c_int) -> Result<(), Error> {
 ///
 /// libfabric takes one import, and answers `EBUSY` to a second. After an error it is as it was.
 pub fn import_into_libfabric() -> Result<(), Error> {
-    let fi_open = find_fi_open().ok_or(Error::NoLibfabric)?;
+    // SAFETY: it has this type in every version.
+    let fi_open = unsafe { find::<FiOpen>(c"fi_open") }?;
     let subscriptions = Subscriptions::new(process::monitor()?);
+    get_past_the_environment()?;
     let (mut cache, none) = (ptr::null_mut(), ptr::null_mut());
     // SAFETY: the name ends in NUL, and `mr_cache` takes no attributes.
     let opened =
