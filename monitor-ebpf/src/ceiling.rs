@@ -5,7 +5,8 @@ use memwarden_nvidia_abi::{Call, Effect, Layout, Moment, rm};
 use memwarden_protocol::kernel::{Event, MAX_NESTING, Memory, Object, Scope, counter};
 
 use crate::maps::{
-    BOUNDS, CONFIG, PAYERS, RESERVED, USAGE, bump, emit, entry, entry_or, self_test,
+    BOUNDS, CONFIG, MEMORY, RESERVED, USAGE, add, bump, emit, entry, entry_or, payers, self_test,
+    swap,
 };
 use crate::task::{self, User};
 use crate::{low, objects, usage};
@@ -18,12 +19,13 @@ const ABSURD_BYTES: u64 = 1 << 46;
 #[inline(always)]
 pub fn admits(file: u64, request: u32, address: u64) -> bool {
     let Some(config) = CONFIG.get(0) else { return true };
-    if !rm::may_matter(request) || !task::file_is(config, file, &config.control) {
+    if !rm::may_matter(request) || !task::file_is(config, file, &config.control, false) {
         return true;
     }
     let mut call = Call::default();
     let how = (Layout::of(config.driver_major), Moment::Entry);
     if rm::decode(&User, how, request, address, &mut call).is_err() {
+        task::note_gap(counter::UNCHECKED);
         return true;
     }
     match call.effect {
@@ -36,7 +38,7 @@ pub fn admits(file: u64, request: u32, address: u64) -> bool {
 #[inline(never)]
 fn reserve(call: &Call) -> bool {
     release_reservation();
-    let Some(payers) = entry(&PAYERS, &call.client) else { return true };
+    let Some(payers) = payers(call.client) else { return true };
     let Some(parent) = objects::find(call.client.into(), call.parent.into()) else { return true };
     if parent.kind != Object::PARENT {
         return true;
@@ -44,67 +46,76 @@ fn reserve(call: &Call) -> bool {
     let instance = parent.instance.into();
     let memory = Memory { firm_references: 0, bytes: call.bytes, instance, payers: *payers };
     // Looking first keeps a hopeless request from crowding out, for a moment, one that fits.
-    if refuses(&memory, memory.bytes) {
-        return false;
+    let mut full = claim(&memory, 0);
+    if full == 0 {
+        if entry_or(&RESERVED, &bpf_get_current_pid_tgid(), &memory).is_none() {
+            return true;
+        }
+        full = claim(&memory, memory.bytes);
     }
-    if entry_or(&RESERVED, &bpf_get_current_pid_tgid(), &memory).is_none() {
-        return true;
-    }
-    // The add is atomic, so of two racing calls the later one sees both.
-    usage::adjust(&memory, 0, memory.bytes);
-    let refused = refuses(&memory, 0);
-    if refused {
+    if full != 0 {
         release_reservation();
+        announce(Event::REFUSED, &memory, full);
     }
-    !refused
+    full == 0
 }
 
 /// Gives back what the calling thread has reserved and not turned into a charge.
-#[inline(never)]
+#[inline(always)]
 pub fn release_reservation() {
-    let thread = bpf_get_current_pid_tgid();
+    release(bpf_get_current_pid_tgid());
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn release(thread: u64) -> u32 {
     if let Some(memory) = entry(&RESERVED, &thread) {
-        if memory.bytes != 0 {
-            usage::adjust(memory, 0, memory.bytes.wrapping_neg());
-        }
+        let bytes = swap(&mut memory.bytes, 0);
+        usage::credit(memory, 0, bytes);
         let _ = RESERVED.remove(thread);
     }
+    0
 }
 
-/// Whether the claims, with `more` on top, pass both the process's bound and a tenant's.
+/// Adds `amount` to each payer's claims. Returns a tenant whose ceiling `memory` would pass, or zero
+/// if there is none or the process was admitted that much.
+///
+/// Each verdict rests on what the atomic add found, so of racing calls exactly those that fit win.
 #[inline(never)]
-fn refuses(memory: &Memory, more: u64) -> bool {
+fn claim(memory: &Memory, amount: u64) -> u64 {
+    let (mut is_admitted, mut full) = (false, 0);
     for level in 0..=MAX_NESTING {
-        let scope = Scope { owner: memory.payers.owners[level], instance: memory.instance };
-        let (bytes, claimed) = entry(&USAGE, &scope).map_or((0, 0), |now| (now.bytes, now.claimed));
+        let Some(scope) = usage::scope(memory, level) else { break };
+        let Some(usage) = usage::open(&scope) else { continue };
+        let wanted = add(&mut usage.claimed, amount).wrapping_add(memory.bytes);
         let Some(bound) = entry(&BOUNDS, &scope) else { continue };
-        let over = claimed.wrapping_add(more).cast_signed() > bound.bytes.cast_signed();
-        if level == 0 && !over {
-            return false;
-        }
-        if level > 0 && over && bound.signal != 0 {
-            announce(Event::REFUSED, memory, scope.owner, bytes);
-            return true;
+        let over = wanted.cast_signed() > bound.bytes.cast_signed();
+        if level == 0 {
+            is_admitted = !over;
+        } else if over && bound.signal != 0 && full == 0 {
+            full = scope.owner;
         }
     }
-    false
+    if is_admitted { 0 } else { full }
 }
 
-/// Runs after `memory` was charged. `allowed` says that the entry hook has passed it already.
+/// Runs after the memory with this key was charged. The entry hook has passed up to `allowed` bytes.
+#[unsafe(no_mangle)]
 #[inline(never)]
-pub fn judge(memory: &Memory, allowed: bool) {
+pub extern "C" fn judge(key: u64, allowed: u64) -> u32 {
+    let Some(memory) = entry(&MEMORY, &key) else { return 0 };
     let mut breached = false;
     for level in 0..=MAX_NESTING {
-        let scope = Scope { owner: memory.payers.owners[level], instance: memory.instance };
+        let Some(scope) = usage::scope(memory, level) else { break };
         let Some(bound) = entry(&BOUNDS, &scope) else { continue };
         let bytes = entry(&USAGE, &scope).map_or(0, |now| now.bytes);
         let over = bytes.cast_signed() > bound.bytes.cast_signed();
         if level == 0 && !over {
-            return;
+            return 0;
         }
-        if level > 0 && over && !(allowed && bound.signal != 0) {
+        if level > 0 && over && !(memory.bytes <= allowed && bound.signal != 0) {
             breached = true;
-            announce(Event::BREACHED, memory, scope.owner, bytes);
+            announce(Event::BREACHED, memory, scope.owner);
             // SAFETY: the helper has no precondition. The signal lands before user code runs again.
             if bound.signal != 0 && unsafe { bpf_send_signal(low(bound.signal)) } != 0 {
                 bump(counter::SIGNAL_FAILED);
@@ -112,12 +123,15 @@ pub fn judge(memory: &Memory, allowed: bool) {
         }
     }
     if !breached {
-        announce(Event::GREW, memory, 0, 0);
+        announce(Event::GREW, memory, 0);
     }
+    0
 }
 
 #[inline(never)]
-pub fn announce(kind: u32, memory: &Memory, breached: u64, total: u64) {
+pub fn announce(kind: u32, memory: &Memory, breached: u64) {
+    let scope = Scope { owner: breached, instance: memory.instance };
+    let total = entry(&USAGE, &scope).map_or(0, |now| now.bytes);
     emit(&Event {
         kind,
         instance: low(memory.instance),

@@ -2,15 +2,22 @@
 
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use memwarden_nvidia_abi::{Call, Caller, Effect, Layout, Moment, rm, uvm};
-use memwarden_protocol::kernel::{Config, Event, Memory, Object, Payers, counter, process_owner};
+use memwarden_protocol::kernel::{
+    Config, Event, HOST_INSTANCE, Memory, Object, counter, process_owner,
+};
 
-use crate::maps::{CONFIG, MEMORY, PAYERS, RESERVED, bump, entry, entry_or, self_test};
+use crate::maps::{
+    CONFIG, MEMORY, PAYERS, RESERVED, bump, entry, entry_or, payers, self_test, swap,
+};
 use crate::objects::{self, MAPPING_BIT, Select, Sweep};
 use crate::task::{self, User};
 use crate::{ceiling, usage};
 
 /// The most objects followed in one export or import. The verifier needs a bound.
 const LIST_LENGTH: u32 = 8;
+
+/// How much more than was reserved the driver may take, for compression say, without a breach.
+const ROUNDING_BYTES: u64 = 2 << 20;
 
 /// Runs when any `ioctl` returns.
 #[inline(always)]
@@ -23,19 +30,30 @@ pub fn returned(descriptor: u32, request: u32, address: u64, result: i64) {
     let mut call = Call::default();
     let file = task::file(config, descriptor);
     let node = if is_rm { &config.control } else { &config.uvm };
-    if result == 0 && task::file_is(config, file, node) {
+    // Host memory is pinned through a GPU's node. An escape sent to the wrong node has failed.
+    if result == 0 && task::file_is(config, file, node, is_rm) {
         read(config, request, address, &mut call);
     }
     if call.effect != Effect::Nothing {
-        let pid = task::pid();
-        let mut object = Object { state: Object::FIRM, file, pid, descriptor, ..Object::default() };
-        if is_rm {
-            apply_rm(config, &call, &mut object);
-        } else {
-            apply_uvm(&call, &mut object);
-        }
+        apply(&raw const call, file, descriptor);
     }
     ceiling::release_reservation();
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn apply(call: *const Call, file: u64, descriptor: u32) -> u32 {
+    // SAFETY: the one caller passes a reference.
+    let Some((call, config)) = unsafe { call.as_ref() }.zip(CONFIG.get(0)) else { return 0 };
+    let pid = task::pid();
+    let mut object = Object { state: Object::FIRM, file, pid, descriptor, ..Object::default() };
+    match call.effect {
+        Effect::NewRange | Effect::Map | Effect::Unmap | Effect::FreeRange => {
+            apply_uvm(call, &mut object);
+        }
+        _ => apply_rm(config, call, &mut object),
+    }
+    0
 }
 
 #[inline(never)]
@@ -53,9 +71,7 @@ fn read(config: &Config, request: u32, address: u64, call: &mut Call) {
     };
     if outcome.is_err() {
         call.effect = Effect::Nothing;
-        if task::find_tenants(&mut Payers::default()) {
-            bump(counter::UNREADABLE);
-        }
+        task::note_gap(counter::UNREADABLE);
     }
 }
 
@@ -68,7 +84,8 @@ fn apply_rm(config: &Config, call: &Call, object: &mut Object) {
         // For a new client, this clears what is left of a dead one that had its handle.
         remove_client(client);
     }
-    if ends_client || !follow_client(call.client, object) {
+    // Anyone's export clears what is left of a dead file that had the same address.
+    if ends_client || !(follow_client(call.client, object) || call.effect == Effect::Export) {
         return;
     }
     (object.parent, object.kind) = (call.parent, Object::REFERENCE);
@@ -84,8 +101,13 @@ fn apply_rm(config: &Config, call: &Call, object: &mut Object) {
                 objects::store(client, call.handle.into(), object);
             }
         }
-        Effect::Allocate if inherit(client, object) => allocate(call, object),
-        Effect::Allocate => {
+        Effect::Allocate | Effect::Pin if inherit(client, object) => {
+            let allowed = allocate(call, object);
+            if call.effect == Effect::Allocate {
+                ceiling::judge(object.memory, allowed);
+            }
+        }
+        Effect::Allocate | Effect::Pin => {
             bump(counter::UNKNOWN_PARENT);
         }
         Effect::Duplicate if inherit(client, object) => {
@@ -101,13 +123,13 @@ fn apply_rm(config: &Config, call: &Call, object: &mut Object) {
 fn remove_client(client: u64) {
     match objects::find(client, 0) {
         Some(root) if root.detail != 0 => Sweep::removing(Select::Holder, client, 0, 0).run(),
-        Some(_) => objects::remove(client, 0),
+        Some(_) => _ = objects::remove(client, 0),
         None => {}
     }
 }
 
 /// Whether a client belongs to a tenant. If so, it is firm afterwards, and `object` has its file.
-#[inline(never)]
+#[inline(always)]
 fn follow_client(client: u32, object: &mut Object) -> bool {
     if let Some(root) = objects::find(client.into(), 0) {
         if root.state == Object::DOUBTFUL {
@@ -117,19 +139,26 @@ fn follow_client(client: u32, object: &mut Object) -> bool {
         (object.file, object.pid, object.descriptor) = (root.file, root.pid, root.descriptor);
         return true;
     }
-    let mut payers = Payers::default();
+    add_client(client, object)
+}
+
+#[inline(never)]
+fn add_client(client: u32, object: &mut Object) -> bool {
+    let mut memory = Memory::default();
+    let payers = &mut memory.payers;
     payers.owners[0] = process_owner(object.pid);
-    if !task::find_tenants(&mut payers) {
+    task::find_tenants(payers);
+    if payers.owners[1] == 0 {
         return false;
     }
-    if PAYERS.insert(client, payers, 0).is_err() {
+    if PAYERS.insert(client, &*payers, 0).is_err() {
         bump(counter::MAP_FULL);
         return false;
     }
     object.kind = Object::CLIENT;
     objects::store(client.into(), 0, object);
     objects::mark(object);
-    ceiling::announce(Event::OPENED, &Memory { payers, ..Memory::default() }, 0, 0);
+    ceiling::announce(Event::OPENED, &memory, 0);
     true
 }
 
@@ -148,29 +177,42 @@ fn free(client: u64, handle: u64) {
             objects::remove(client, handle);
             Sweep::removing(Select::Below, client, handle, 0).run();
         }
-        Some(Object::REFERENCE) => objects::remove(client, handle),
+        Some(Object::REFERENCE) => _ = objects::remove(client, handle),
         _ => {}
     }
 }
 
+/// Gives `object` its memory, and returns how much of that the entry hook has allowed.
 #[inline(never)]
-fn allocate(call: &Call, object: &mut Object) {
-    let Some(payers) = entry(&PAYERS, &call.client) else { return };
-    let instance = object.instance.into();
+fn allocate(call: &Call, object: &mut Object) -> u64 {
+    let Some(payers) = payers(call.client) else { return 0 };
+    let instance = if call.effect == Effect::Pin { HOST_INSTANCE } else { object.instance.into() };
+    if is_counted(call, instance) {
+        return 0;
+    }
     let memory = Memory { firm_references: 1, bytes: call.bytes, instance, payers: *payers };
     object.memory = bump(counter::SERIAL);
     if entry_or(&MEMORY, &object.memory, &memory).is_none() {
-        return;
+        return 0;
     }
     // A reservation becomes the charge in one step, so that no racing call sees both.
     let reserved = entry(&RESERVED, &bpf_get_current_pid_tgid())
         .filter(|reserved| {
             reserved.instance == instance && reserved.payers.owners[0] == payers.owners[0]
         })
-        .map_or(0, |reserved| core::mem::take(&mut reserved.bytes));
-    usage::adjust(&memory, call.bytes, call.bytes.wrapping_sub(reserved));
+        .map_or(0, |reserved| swap(&mut reserved.bytes, 0));
+    usage::charge(&memory, call.bytes, call.bytes.wrapping_sub(reserved));
     objects::store(call.client.into(), call.handle.into(), object);
-    ceiling::judge(&memory, reserved >= call.bytes);
+    if reserved == 0 { 0 } else { reserved + ROUNDING_BYTES }
+}
+
+/// During an upgrade, the other copy of the program may have had this call already.
+#[inline(never)]
+fn is_counted(call: &Call, instance: u64) -> bool {
+    objects::find(call.client.into(), call.handle.into())
+        .filter(|known| known.parent == call.parent)
+        .and_then(|known| entry(&MEMORY, &known.memory))
+        .is_some_and(|known| (known.bytes, known.instance) == (call.bytes, instance))
 }
 
 /// Makes a second name for the memory of an object, if that is video memory of a tenant.
@@ -190,22 +232,24 @@ fn pass_through_file(config: &Config, call: &Call, object: &mut Object) {
     let (client, file) = (u64::from(call.client), task::file(config, call.descriptor));
     if call.effect == Effect::Export {
         (object.file, object.pid, object.descriptor) = (file, task::pid(), call.descriptor);
-        objects::mark(object);
+        if payers(call.client).is_some() {
+            objects::mark(object);
+        }
     } else if !inherit(client, object) {
         return;
     }
-    if call.count > LIST_LENGTH.into() {
-        bump(counter::LONG_LIST);
+    if call.count > LIST_LENGTH {
+        task::note_gap(counter::LONG_LIST);
     }
-    for item in 0..u64::from(LIST_LENGTH) {
+    for item in 0..LIST_LENGTH {
         if item >= call.count {
             break;
         }
-        let Ok(handle) = User.u32_at(call.address.wrapping_add(item * 4)) else {
-            bump(counter::UNREADABLE);
+        let Ok(handle) = rm::listed(&User, call, item) else {
+            task::note_gap(counter::UNREADABLE);
             break;
         };
-        let position = u64::from(call.index) + item;
+        let position = u64::from(call.index) + u64::from(item);
         if call.effect == Effect::Export {
             share(client, handle.into(), file, position, object);
         } else if handle != 0 {
@@ -216,12 +260,12 @@ fn pass_through_file(config: &Config, call: &Call, object: &mut Object) {
 
 /// Where a mapping is only partly removed, all of it is dropped: counting too little is made good
 /// from NVML, while counting too much could kill.
-#[inline(never)]
+#[inline(always)]
 fn apply_uvm(call: &Call, object: &mut Object) {
     let (file, address) = (object.file, call.address);
     object.detail = call.bytes;
     match call.effect {
-        Effect::NewRange | Effect::Map if !task::find_tenants(&mut Payers::default()) => {}
+        Effect::NewRange | Effect::Map if !task::is_in_tenant() => {}
         Effect::NewRange => {
             object.kind = Object::UVM_RANGE;
             objects::mark(object);

@@ -4,6 +4,11 @@
 //! Running a call through it twice changes nothing, so an upgrade can attach the new programs
 //! before it detaches the old.
 //!
+//! The verifier goes through a function once for each way of reaching it, except for an exported
+//! one, which it checks once. So what many paths share is `no_mangle`, which makes loading some ten
+//! times faster. Such a function takes numbers and raw pointers, and must return a number. Calls may
+//! nest 8 deep, in 512 bytes of stack.
+//!
 //! For any other target this crate is empty. `cargo xtask ebpf` builds `memwarden.bpf.o` from it.
 #![cfg(target_arch = "bpf")]
 #![no_std]
@@ -19,9 +24,16 @@ mod objects;
 mod task;
 mod usage;
 
+use aya_ebpf::EbpfContext;
 use aya_ebpf::bindings::pt_regs;
-use aya_ebpf::macros::{btf_tracepoint, fentry, fexit, lsm};
-use aya_ebpf::programs::{BtfTracePointContext, FEntryContext, FExitContext, LsmContext};
+use aya_ebpf::helpers::bpf_probe_read_kernel;
+use aya_ebpf::macros::{btf_tracepoint, fentry, fexit, lsm, raw_tracepoint};
+use aya_ebpf::programs::{
+    BtfTracePointContext, FEntryContext, FExitContext, LsmContext, RawTracePointContext,
+};
+use memwarden_protocol::kernel::repair;
+
+use crate::objects::{Select, Sweep};
 
 /// The helpers that read memory are for GPL-compatible programs only.
 #[unsafe(link_section = "license")]
@@ -31,6 +43,7 @@ static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
 /// The `trace` gate. Every system call on the node passes here, so it leaves early.
 #[btf_tracepoint(function = "sys_exit")]
 pub fn trace_return(context: BtfTracePointContext) -> i32 {
+    const CLOSE_RANGE_CLOEXEC: u64 = 4;
     const X32: u64 = 0x4000_0000;
     // SAFETY: the tracepoint's first argument is the task's saved registers.
     let registers = unsafe { &*context.arg::<*const pt_regs>(0) };
@@ -49,7 +62,9 @@ pub fn trace_return(context: BtfTracePointContext) -> i32 {
         (false, 33 | 292) | (true, 63 | 330) if result >= 0 && first != second => {
             objects::descriptor_closed(low(second));
         }
-        (_, 436) if result == 0 => objects::descriptors_closed(low(first), low(second)),
+        (_, 436) if result == 0 && third & CLOSE_RANGE_CLOEXEC == 0 => {
+            objects::descriptors_closed(low(first), low(second))
+        }
         _ => {}
     }
     0
@@ -74,10 +89,6 @@ pub fn trace_exec(_: BtfTracePointContext) -> i32 {
 #[lsm(hook = "file_ioctl")]
 pub fn gate_enter(context: LsmContext) -> i32 {
     const ENOMEM: i32 = 12;
-    let earlier: i32 = context.arg(3);
-    if earlier != 0 {
-        return earlier.clamp(-4095, -1);
-    }
     let file: *const u8 = context.arg(0);
     if ceiling::admits(file as u64, context.arg(1), context.arg(2)) { 0 } else { -ENOMEM }
 }
@@ -92,9 +103,34 @@ pub fn gate_return_32(context: FExitContext) -> i32 {
     gate_returned(&context, true)
 }
 
+#[fexit(function = "__x64_compat_sys_ioctl")]
+pub fn gate_return_x32(context: FExitContext) -> i32 {
+    gate_returned(&context, false)
+}
+
 #[fentry(function = "security_file_free")]
 pub fn gate_release(context: FEntryContext) -> i32 {
-    objects::file_released(context.arg::<*const u8>(0) as u64);
+    if objects::has_objects(context.arg::<*const u8>(0) as u64) {
+        // The driver has just freed the file's clients. Read this way, its address is a number.
+        // SAFETY: the helper checks the address.
+        if let Ok(file) = unsafe { bpf_probe_read_kernel(context.as_ptr().cast::<u64>()) } {
+            Sweep::removing(Select::File, file, 0, 0).run();
+        }
+    }
+    0
+}
+
+/// Attached to nothing: the monitor runs it.
+#[raw_tracepoint]
+pub fn repair(context: RawTracePointContext) -> i32 {
+    let subject: u64 = context.arg(1);
+    match context.arg(0) {
+        repair::EVERYTHING => Sweep::removing(Select::All, 0, 0, 0).run(),
+        repair::DEAD_PROCESS => Sweep::doubting(low(subject), 0, u32::MAX).run(),
+        repair::MEMORY => Sweep::removing(Select::Memory, subject, 0, 0).run(),
+        repair::RESERVATION => _ = ceiling::release(subject),
+        _ => {}
+    }
     0
 }
 

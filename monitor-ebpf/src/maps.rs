@@ -1,6 +1,6 @@
 //! The maps, and the few operations on them that need `unsafe`.
 
-use core::intrinsics::{AtomicOrdering, atomic_xadd, atomic_xchg};
+use core::intrinsics::{AtomicOrdering, atomic_cxchg, atomic_xadd, atomic_xchg};
 
 use aya_ebpf::bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST, BPF_RB_AVAIL_DATA};
 use aya_ebpf::macros::map;
@@ -63,6 +63,12 @@ pub fn entry<K, V>(map: &HashMap<K, V>, key: &K) -> Option<&'static mut V> {
     map.get_ptr_mut(key).map(|value| unsafe { &mut *value })
 }
 
+/// By value, since older kernels take a key only from the stack or from a map.
+#[inline(always)]
+pub fn payers(client: u32) -> Option<&'static mut Payers> {
+    entry(&PAYERS, &client)
+}
+
 /// Adds an entry unless there is one, and returns it. A full map is counted.
 #[inline(always)]
 pub fn entry_or<K, V>(map: &HashMap<K, V>, key: &K, value: &V) -> Option<&'static mut V> {
@@ -88,8 +94,16 @@ pub fn swap(target: &mut u64, value: u64) -> u64 {
     unsafe { atomic_xchg::<u64, { AtomicOrdering::SeqCst }>(target, value) }
 }
 
+/// Stores `value` if the target holds `expected`, and says whether it did.
+#[inline(always)]
+pub fn replace(target: &mut u64, expected: u64, value: u64) -> bool {
+    const ORDER: AtomicOrdering = AtomicOrdering::SeqCst;
+    // SAFETY: a reference is valid and aligned.
+    unsafe { atomic_cxchg::<u64, ORDER, ORDER>(target, expected, value).1 }
+}
+
 /// Raises a counter and returns its new value.
-#[inline(never)]
+#[inline(always)]
 pub fn bump(index: u32) -> u64 {
     // SAFETY: an array's entries live as long as the map.
     COUNTERS.get_ptr_mut(index).map_or(0, |count| add(unsafe { &mut *count }, 1) + 1)
@@ -97,8 +111,8 @@ pub fn bump(index: u32) -> u64 {
 
 #[inline(always)]
 pub fn emit(event: &Event) {
-    // While the monitor is away, mere growth leaves half of the ring to refusals and breaches.
-    if event.kind == Event::GREW
+    // While the monitor is away, mere news leaves half of the ring to refusals and breaches.
+    if matches!(event.kind, Event::OPENED | Event::GREW)
         && EVENTS.query(BPF_RB_AVAIL_DATA.into()) > u64::from(RING_BYTES / 2)
     {
         return;

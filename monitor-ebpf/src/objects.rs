@@ -18,7 +18,7 @@ const WHOLE: u64 = u64::MAX;
 pub const MAPPING_BIT: u64 = 1;
 
 #[derive(Clone, Copy)]
-#[repr(u64)]
+#[repr(u32)]
 pub enum Select {
     /// All of the holder `subject`.
     Holder,
@@ -30,6 +30,9 @@ pub enum Select {
     File,
     /// All that the process `subject` reaches through the descriptors `from..=to`.
     Descriptors,
+    /// The names of memory that the process `subject` has.
+    Memory,
+    All,
 }
 
 /// Puts the selected objects into `state`.
@@ -54,13 +57,27 @@ impl Sweep {
         Self { select: Select::Holder, subject: client, from, to, state: Object::FIRM }
     }
 
+    /// For a process that has closed the descriptors `first..=last`.
+    #[inline(always)]
+    pub fn doubting(pid: u32, first: u32, last: u32) -> Self {
+        let (subject, from, to) = (pid.into(), first.into(), last.into());
+        Self { select: Select::Descriptors, subject, from, to, state: Object::DOUBTFUL }
+    }
+
     #[inline(always)]
     pub fn run(&self) {
-        let map = (&raw const OBJECTS).cast_mut().cast();
-        let context = core::ptr::from_ref(self).cast_mut().cast();
-        // SAFETY: `visit` has the helper's callback type for this map and this context.
-        unsafe { bpf_for_each_map_elem(map, visit as *mut c_void, context, 0) };
+        sweep(self.select, self.subject, self.from, self.to, self.state);
     }
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn sweep(select: Select, subject: u64, from: u64, to: u64, state: u64) -> u32 {
+    let mut sweep = Sweep { select, subject, from, to, state };
+    let map = (&raw const OBJECTS).cast_mut().cast();
+    // SAFETY: `visit` has the helper's callback type for this map and this context.
+    unsafe { bpf_for_each_map_elem(map, visit as *mut c_void, (&raw mut sweep).cast(), 0) };
+    0
 }
 
 #[inline(never)]
@@ -82,6 +99,8 @@ extern "C" fn visit(_: *mut c_void, key: &ObjectKey, object: &mut Object, sweep:
             u64::from(object.pid) == sweep.subject
                 && (sweep.from..=sweep.to).contains(&object.descriptor.into())
         }
+        Select::Memory => u64::from(object.pid) == sweep.subject && object.memory != 0,
+        Select::All => true,
     };
     if selected {
         if sweep.state == Object::FIRM {
@@ -93,7 +112,7 @@ extern "C" fn visit(_: *mut c_void, key: &ObjectKey, object: &mut Object, sweep:
 }
 
 /// The swap decides which of two racing CPUs settles the object's memory.
-#[inline(never)]
+#[inline(always)]
 fn change(key: &ObjectKey, object: &mut Object, state: u64) {
     let (memory, kind) = (object.memory, object.kind);
     let before = swap(&mut object.state, state);
@@ -101,7 +120,7 @@ fn change(key: &ObjectKey, object: &mut Object, state: u64) {
         return;
     }
     if before == Object::FIRM {
-        usage::let_go(memory, state == Object::GONE);
+        usage::let_go(memory, state);
     } else if state == Object::FIRM {
         usage::hold(memory);
     }
@@ -118,12 +137,14 @@ pub fn find(holder: u64, handle: u64) -> Option<&'static mut Object> {
     entry(&OBJECTS, &ObjectKey { holder, handle })
 }
 
+#[unsafe(no_mangle)]
 #[inline(never)]
-pub fn remove(holder: u64, handle: u64) {
+pub extern "C" fn remove(holder: u64, handle: u64) -> u32 {
     let key = ObjectKey { holder, handle };
     if let Some(object) = entry(&OBJECTS, &key) {
         change(&key, object, Object::GONE);
     }
+    0
 }
 
 /// Stores a firm object in place of any under that key. The caller has counted its reference,
@@ -132,22 +153,29 @@ pub fn remove(holder: u64, handle: u64) {
 pub fn store(holder: u64, handle: u64, object: &Object) {
     remove(holder, handle);
     if entry_or(&OBJECTS, &ObjectKey { holder, handle }, object).is_none() {
-        usage::let_go(object.memory, true);
+        usage::let_go(object.memory, Object::GONE);
     }
 }
 
 /// Notes that the process, descriptor and file of `object` have objects.
-#[inline(never)]
+#[inline(always)]
 pub fn mark(object: &Object) {
-    let process = process_owner(object.pid);
-    let mut marker = Object { kind: Object::MARKER, memory: 0, ..*object };
-    put_marker(object.file, WHOLE, &marker);
-    put_marker(process, object.descriptor.into(), &marker);
-    (marker.file, marker.descriptor) = (0, u32::MAX);
-    put_marker(process, WHOLE, &marker);
+    put_markers(object.file, object.pid, object.descriptor);
 }
 
+#[unsafe(no_mangle)]
 #[inline(never)]
+extern "C" fn put_markers(file: u64, pid: u32, descriptor: u32) -> u32 {
+    let (state, kind) = (Object::FIRM, Object::MARKER);
+    let mut marker = Object { state, kind, file, pid, descriptor, ..Object::default() };
+    put_marker(file, WHOLE, &marker);
+    put_marker(process_owner(pid), descriptor.into(), &marker);
+    (marker.file, marker.descriptor) = (0, u32::MAX);
+    put_marker(process_owner(pid), WHOLE, &marker);
+    0
+}
+
+#[inline(always)]
 fn put_marker(holder: u64, handle: u64, marker: &Object) {
     let key = ObjectKey { holder, handle };
     if entry(&OBJECTS, &key).is_none() {
@@ -174,16 +202,7 @@ fn doubt(marker: u64, first: u32, last: u32) {
     }
     // `close_range(n, ~0)` leaves the process's own marker alone.
     let last = if first == 0 { last } else { last.min(u32::MAX - 1) };
-    let sweep = Sweep::removing(Select::Descriptors, pid.into(), first.into(), last.into());
-    Sweep { state: Object::DOUBTFUL, ..sweep }.run();
-}
-
-/// The refusing gates see the very moment at which the driver frees a file's clients.
-#[inline(always)]
-pub fn file_released(file: u64) {
-    if has_objects(file) {
-        Sweep::removing(Select::File, file, 0, 0).run();
-    }
+    Sweep::doubting(pid, first, last).run();
 }
 
 #[inline(always)]

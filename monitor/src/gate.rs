@@ -132,10 +132,9 @@ impl Gates {
         let mut loaded = Loaded::new(nvml, pins)?;
         for gate in wanted {
             match loaded.attach(*gate) {
-                Ok(links) => {
-                    return loaded
-                        .start(*gate, links, pins)
-                        .map(|kernel| self.kernel = Some(kernel));
+                Ok(hooks) => {
+                    self.kernel = Some(loaded.start(*gate, hooks, pins)?);
+                    break;
                 }
                 Err(cause) => self.passed_over.push((*gate, format!("{cause:#}"))),
             }

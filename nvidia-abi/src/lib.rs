@@ -11,6 +11,8 @@ pub mod rm;
 pub mod uvm;
 
 #[cfg(test)]
+mod fuzz;
+#[cfg(test)]
 mod tests;
 
 pub use layout::{KNOWN_VERSIONS, Layout};
@@ -48,6 +50,8 @@ pub enum Effect {
     NewSubdevice,
     /// Makes `handle` under `parent`, with `bytes` of video memory.
     Allocate,
+    /// Makes `handle` under `parent`, with `bytes` of page-locked host memory.
+    Pin,
     /// Frees `handle` and all below it. `handle == client` frees the client.
     Free,
     /// Makes `handle` under `parent` a second name for `source_handle` of `source_client`.
@@ -80,7 +84,9 @@ pub struct Call {
     pub source_handle: u32,
     pub descriptor: u32,
     pub index: u32,
-    pub count: u64,
+    pub count: u32,
+    /// For an import of many, how far after the handles their types lie. See [`rm::listed`].
+    pub(crate) types_at: u32,
 }
 
 /// A parameter struct in the caller's memory.

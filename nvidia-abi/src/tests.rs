@@ -83,15 +83,44 @@ fn the_transfer_wrapper_does_not_hide_a_call() {
 
 #[test]
 fn what_only_looks_like_an_allocation_is_none() {
-    for class in [0x3e, 0x71, 0x50a0, 0x70, 0xc2, 0xf8] {
+    for class in [0x71, 0x50a0, 0x70, 0xc2, 0xf8] {
         assert_eq!(alloc(class, MIB).returned(request(0x2b, 48)).effect, Effect::Nothing);
     }
     for other in [request(0x27, 56), request(0x28, 20), request(0x2b, 40)] {
         assert_eq!(alloc(0x40, MIB).returned(other).effect, Effect::Nothing);
     }
-    for field in [(52, 0x8_0000), (56, 1 << 25), (56, 3 << 25)] {
-        assert_eq!(heap(2, &[(88, 1), field]).returned(request(0x4a, 184)).effect, Effect::Nothing);
+    let addresses = heap(2, &[(88, 1), (52, 0x8_0000)]);
+    assert_eq!(addresses.returned(request(0x4a, 184)).effect, Effect::Nothing);
+}
+
+#[test]
+fn every_route_to_host_memory_is_a_pin() {
+    let pin = Call { effect: Effect::Pin, ..allocation(8192) };
+    assert_eq!(alloc(0x3e, 8192).returned(request(0x2b, 48)), pin);
+    for class in [0x3e, 0x71] {
+        assert_eq!(alloc(class, 0).with(OUTER, &[(32, 4096)]).returned(request(0x27, 56)), pin);
     }
+    for memory in [
+        heap(2, &[(88, 8192), (56, 1 << 25)]),
+        heap(14, &[(80, 8192), (56, 3 << 25)]),
+        heap(27, &[(40, 3), (44, 0), (72, 8191)]),
+    ] {
+        assert_eq!(memory.returned(request(0x4a, 184)), pin);
+    }
+}
+
+#[test]
+fn a_device_needs_no_parameters() {
+    let call = alloc(0x80, 0).with(OUTER, &[(16, 0), (20, 9)]).returned(request(0x28, 20));
+    assert_eq!((call.effect, call.handle, call.index), (Effect::NewDevice, 3, 0));
+}
+
+#[test]
+fn an_import_skips_the_slots_that_were_empty() {
+    let memory = Fake::default().with(OUTER, &[(8, 0x3d0c)]).with_u64(OUTER + 16, INNER);
+    let memory = memory.with(INNER, &[(8, 5), (12, 6), (520, 0x100), (521, 1), (648, 2)]);
+    let call = memory.returned(request(0x2a, 32));
+    assert_eq!([0, 1].map(|item| rm::listed(&memory, &call, item)), [Ok(0), Ok(6)]);
 }
 
 #[test]

@@ -11,6 +11,9 @@ pub const MAX_NESTING: usize = 4;
 /// How far below the root a tenant's cgroup may lie.
 pub const MAX_CGROUP_DEPTH: i32 = 24;
 
+/// Stands in place of a device instance for page-locked host memory.
+pub const HOST_INSTANCE: u64 = 1 << 32;
+
 macro_rules! shared {
     ($($item:item)*) => {$(
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -75,7 +78,7 @@ shared! {
     pub struct Scope {
         /// A cgroup id, or the result of [`process_owner`].
         pub owner: u64,
-        /// The driver's device instance.
+        /// The driver's device instance, or [`HOST_INSTANCE`].
         pub instance: u64,
     }
 
@@ -195,6 +198,18 @@ impl Event {
     pub const REFUSED: u32 = 4;
 }
 
+/// The first argument of the `repair` program, which the monitor runs. The second says whose.
+pub mod repair {
+    /// Drops every object.
+    pub const EVERYTHING: u64 = 0;
+    /// Makes all that a pid had open doubtful.
+    pub const DEAD_PROCESS: u64 = 1;
+    /// Drops a pid's memory and keeps its clients, so that what it takes next is counted.
+    pub const MEMORY: u64 = 2;
+    /// Gives back what is reserved under a key of `RESERVED`.
+    pub const RESERVATION: u64 = 3;
+}
+
 /// The indices of the `COUNTERS` map.
 pub mod counter {
     /// An ioctl's parameters could not be read.
@@ -209,11 +224,14 @@ pub mod counter {
     pub const LONG_LIST: u32 = 5;
     /// A breach could not be signalled in the kernel, and was left to the monitor.
     pub const SIGNAL_FAILED: u32 = 6;
+    /// A refusing gate could not read a call, and left it to be judged on return.
+    pub const UNCHECKED: u32 = 7;
     pub const COUNT: u32 = 16;
 
     /// The counters that mean "something was missed", by the names that users see.
-    pub const GAPS: [(u32, &str); 6] = [
+    pub const GAPS: [(u32, &str); 7] = [
         (UNREADABLE, "unreadable"),
+        (UNCHECKED, "unchecked"),
         (MAP_FULL, "map_full"),
         (RING_FULL, "ring_full"),
         (UNKNOWN_PARENT, "unknown_parent"),

@@ -67,11 +67,12 @@ pub struct Case {
     reach: Reach,
 }
 
+/// Which guests a case runs in.
 #[derive(Clone, Copy, PartialEq)]
 enum Reach {
-    OneGuest,
-    EveryGuest,
-    OnlyInGuest,
+    One,
+    Every,
+    Own,
 }
 
 macro_rules! case {
@@ -89,7 +90,7 @@ impl Case {
             gates: &[],
             simulator: Some(""),
             needs: Vec::new(),
-            reach: Reach::OneGuest,
+            reach: Reach::One,
         }
     }
 
@@ -112,18 +113,18 @@ impl Case {
 
     /// For what depends on the kernel's version or on its list of LSMs.
     pub fn in_every_guest(self) -> Self {
-        Self { reach: Reach::EveryGuest, ..self }
+        Self { reach: Reach::Every, ..self }
     }
 
     /// For what must not touch this machine. It runs as root, in a guest booted for it alone.
     #[allow(dead_code, reason = "no case needs it yet")]
     pub fn only_in_guest(self) -> Self {
-        Self { reach: Reach::OnlyInGuest, ..self }
+        Self { reach: Reach::Own, ..self }
     }
 
     fn trials(&self) -> Vec<Trial> {
         let own_gates = if self.gates.is_empty() { &["auto"] } else { self.gates };
-        if self.reach == Reach::OnlyInGuest {
+        if self.reach == Reach::Own {
             let guest = |gate| GUESTS.iter().rfind(|guest| guest.has(gate)).or(GUESTS.last());
             return own_gates.iter().map(|gate| self.trial(gate, guest(gate))).collect();
         }
@@ -131,7 +132,7 @@ impl Case {
             .iter()
             .filter(|gate| lists(PLACES, "host") && (**gate == "auto" || lists(HOST_GATES, gate)))
             .map(|gate| (*gate, None));
-        let is_wide = self.reach == Reach::EveryGuest || lists(PLACES, "every-guest");
+        let is_wide = self.reach == Reach::Every || lists(PLACES, "every-guest");
         let gates = own_gates.iter().filter(|gate| is_wide || REFUSING_GATES.contains(gate));
         let mut in_guests: Vec<_> = gates
             .flat_map(|gate| GUESTS.iter().filter(|g| g.has(gate)).map(|g| (*gate, Some(g))))
@@ -172,7 +173,7 @@ impl Case {
             }
             None => {
                 let (case, simulator) = (self.name.clone(), self.simulator);
-                let is_alone = self.reach == Reach::OnlyInGuest;
+                let is_alone = self.reach == Reach::Own;
                 Trial::test(name, move || match guest {
                     Some(guest) => guest.run(&case, gate, is_alone),
                     None => run_apart(&case, gate, simulator),

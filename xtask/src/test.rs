@@ -9,7 +9,7 @@ use crate::{build, fixtures};
 
 pub fn stage() -> Result<PathBuf> {
     let folder = shell::target().join("stage");
-    build::lay_out(&["--workspace", "--exclude", "xtask", "--bins"], &folder)?;
+    build::lay_out(&["--workspace", "--exclude", "xtask", "--bins", "--lib"], &folder)?;
     Ok(folder)
 }
 

@@ -56,20 +56,26 @@ fn query() -> Result<()> {
     let link = Link::find()
         .context("--query works inside a simulation, and LD_LIBRARY_PATH leads to none")?;
     let snapshot = link.snapshot().context("cannot reach the simulated driver")?;
+    let by_process = |figures: &[(u32, u64)]| -> Vec<_> {
+        figures.iter().map(|(pid, bytes)| json!({"pid": pid, "used_bytes": bytes})).collect()
+    };
     let describe = |(index, gpu): (usize, &GpuUse)| {
-        let processes =
-            gpu.processes.iter().map(|(pid, bytes)| json!({"pid": pid, "used_bytes": bytes}));
         json!({
             "index": index,
             "uuid": gpu.uuid,
             "total_bytes": gpu.total_bytes,
             "used_bytes": gpu.used_bytes,
             "peak_bytes": gpu.peak_bytes,
-            "processes": processes.collect::<Vec<_>>(),
+            "processes": by_process(&gpu.processes),
         })
     };
     let gpus: Vec<_> = snapshot.gpus.iter().enumerate().map(describe).collect();
-    writeln!(io::stdout(), "{}", json!({"gpus": gpus})).context("cannot write the answer")
+    let pinned = json!({
+        "used_bytes": snapshot.pinned.iter().map(|(_, bytes)| *bytes).fold(0, u64::saturating_add),
+        "processes": by_process(&snapshot.pinned),
+    });
+    writeln!(io::stdout(), "{}", json!({"gpus": gpus, "pinned": pinned}))
+        .context("cannot write the answer")
 }
 
 /// Sets up the device nodes, if any, and gives the name of the transport in use.

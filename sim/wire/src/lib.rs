@@ -84,9 +84,12 @@ wire_struct! {
     #[derive(Clone, Copy, Debug, PartialEq)]
     pub struct Limit { soft_bytes: u64, hard_bytes: u64 }
 
-    /// The driver's settings and its count.
+    /// The driver's settings and its count. `pinned` pairs each pid with its page-locked bytes.
     #[derive(Debug, PartialEq)]
-    pub struct Snapshot { has_nodes: bool, version: String, context_bytes: u64, gpus: Vec<GpuUse> }
+    pub struct Snapshot {
+        has_nodes: bool, version: String, context_bytes: u64, gpus: Vec<GpuUse>,
+        pinned: Vec<(u32, u64)>
+    }
 
     /// One card's count. `processes` pairs each pid with its bytes.
     #[derive(Debug, PartialEq)]

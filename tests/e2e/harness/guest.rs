@@ -100,7 +100,7 @@ impl Machine {
         qemu.args(options.split_whitespace()).arg("-kernel").arg(kernel.join("vmlinuz"));
         qemu.arg("-append").arg(format!(
             "console=ttyS0 quiet oops=panic panic=-1 mitigations=off no_timer_check \
-             cryptomgr.notests lsm={lsms}"
+             cryptomgr.notests syscall.x32=y lsm={lsms}"
         ));
         qemu.current_dir(&folder).stdin(Stdio::piped()).stdout(Stdio::piped());
         qemu.stderr(fs::File::create(folder.path().join("qemu"))?);

@@ -2,11 +2,14 @@
 
 pub mod attach;
 mod collect;
+mod hooks;
 mod offsets;
 pub mod pins;
+mod repair;
+mod sys;
 
 use std::collections::HashMap;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -14,10 +17,14 @@ use aya::maps::{Array, MapData, RingBuf};
 use aya::{Btf, Ebpf, EbpfLoader};
 use memwarden_nvidia_abi::KNOWN_VERSIONS;
 use memwarden_protocol::MAX_GPUS;
-use memwarden_protocol::kernel::{Bound, Config, Event, Scope, Usage, counter};
+use memwarden_protocol::kernel::{
+    self, Bound, Config, Event, HOST_INSTANCE, Scope, Usage, counter,
+};
 use zerocopy::FromBytes;
 
 pub use self::collect::Collector;
+use self::hooks::Hooks;
+use self::repair::Repairs;
 use super::device::{self, Control};
 use super::nvml::Nvml;
 use crate::gate::Gate;
@@ -94,20 +101,14 @@ impl Loaded {
     }
 
     /// Keeps the hooks of a gate that [`Loaded::attach`] has proved.
-    pub fn start(
-        mut self,
-        gate: Gate,
-        links: attach::Links,
-        pins: Option<&Path>,
-    ) -> Result<Kernel> {
-        if let Some(pins) = pins {
-            pins::replace_links(pins, &links)?;
-        }
+    pub fn start(mut self, gate: Gate, hooks: Hooks, pins: Option<&Path>) -> Result<Kernel> {
+        let repair = self.load("repair", "")?;
         let mut take =
             |name: &str| self.ebpf.take_map(name).with_context(|| format!("no {name} map"));
-        Ok(Kernel {
+        let mut kernel = Kernel {
             gate,
-            _links: links.into_iter().map(|(_, link)| link).collect(),
+            hooks,
+            repairs: Repairs::new(repair, take("RESERVED")?.try_into()?),
             config: self.config,
             instances: self.instances,
             configs: take("CONFIG")?.try_into()?,
@@ -118,14 +119,19 @@ impl Loaded {
             usage: take("USAGE")?.try_into()?,
             collector: Some(Collector::new(take("OBJECTS")?, take("MEMORY")?, take("PAYERS")?)?),
             written: HashMap::new(),
-        })
+        };
+        if let Some(pins) = pins {
+            kernel.hooks.pin_in(pins.to_owned())?;
+        }
+        Ok(kernel)
     }
 }
 
 /// The running program. An `owner` is a cgroup id or a `process_owner`.
 pub struct Kernel {
     pub gate: Gate,
-    _links: Vec<OwnedFd>,
+    hooks: Hooks,
+    repairs: Repairs,
     config: Config,
     instances: Vec<u32>,
     configs: Array<MapData, Plain<Config>>,
@@ -155,11 +161,17 @@ impl Kernel {
     }
 
     pub fn usage(&self, owner: u64, gpu: Gpu) -> Usage {
-        let usage = self
-            .usage
-            .get(&Plain(self.scope(owner, gpu)), 0)
-            .map(|found| found.0)
-            .unwrap_or_default();
+        self.usage_in(self.scope(owner, gpu))
+    }
+
+    /// The page-locked host memory that the driver holds for an owner, that of contexts included.
+    #[allow(dead_code, reason = "the node does not show it yet")]
+    pub fn pinned(&self, owner: u64) -> Usage {
+        self.usage_in(Scope { owner, instance: HOST_INSTANCE })
+    }
+
+    fn usage_in(&self, scope: Scope) -> Usage {
+        let usage = self.usage.get(&Plain(scope), 0).map(|found| found.0).unwrap_or_default();
         // A process that was forgotten while it held memory may give back more than it took since.
         if usage.bytes.cast_signed() < 0 { Usage::default() } else { usage }
     }
@@ -187,6 +199,7 @@ impl Kernel {
     }
 
     pub fn enrol(&mut self, cgroup: u64) -> Result<()> {
+        self.hooks.attach()?;
         self.tenants
             .insert(Plain(cgroup), Plain(1), 0)
             .context("the kernel's table of tenants is full")
@@ -195,6 +208,7 @@ impl Kernel {
     /// Removing what is not there is no error.
     pub fn forget(&mut self, owner: u64) {
         let _ = self.tenants.remove(&Plain(owner));
+        let _ = self.usage.remove(&Plain(Scope { owner, instance: HOST_INSTANCE }));
         for gpu in 0..self.instances.len() {
             let scope = self.scope(owner, gpu);
             let _ = (self.bounds.remove(&Plain(scope)), self.usage.remove(&Plain(scope)));
@@ -213,19 +227,32 @@ impl Kernel {
 
     /// How often the program has missed something, by cause.
     pub fn gaps(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        counter::GAPS
-            .iter()
-            .filter_map(|(index, cause)| Some((*cause, self.counters.get(index, 0).ok()?)))
+        let count = |(index, cause): &(u32, &'static str)| {
+            Some((*cause, self.counters.get(index, 0).ok()?))
+        };
+        counter::GAPS.iter().filter_map(count).chain([("skipped_run", self.hooks.skipped_runs())])
     }
 
-    /// The first CUDA program on a node loads the UVM module, which may be after the monitor.
+    /// The chores, to be done about once a second.
     pub fn look_for_uvm(&mut self) {
+        // The first CUDA program on a node loads the UVM module, which may be after the monitor.
         if let Some(uvm) = device::identity(device::UVM).ok().filter(|uvm| *uvm != self.config.uvm)
         {
             let config = Config { uvm, ..self.config };
             if self.configs.set(0, Plain(config), 0).is_ok() {
                 self.config = config;
             }
+        }
+        if self.gate.refuses() {
+            if self.has_skipped_runs() {
+                self.repairs.release_stale_reservations();
+            }
+        } else if self.hooks.are_attached() && self.tenants.keys().next().is_none() {
+            // The `trace` gate slows every system call on the node, so it goes with the last tenant.
+            if let Err(cause) = self.hooks.detach() {
+                tracing::error!("cannot detach the trace gate: {cause:#}");
+            }
+            self.repairs.run(kernel::repair::EVERYTHING, 0);
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Where the maps and links are pinned, so that the kernel goes on while the monitor is down.
 
 use std::fs;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -9,7 +9,7 @@ use memwarden_protocol::DEFAULT_RUN_DIR;
 use memwarden_protocol::kernel::VERSION;
 use rustix::mount::{MountFlags, UnmountFlags};
 
-use super::attach::{self, Links};
+use super::{attach, sys};
 use crate::run_dir::RunDir;
 
 const SYSTEM_MOUNT: &str = "/sys/fs/bpf";
@@ -44,13 +44,13 @@ pub fn prepare(run_dir: &RunDir) -> Result<PathBuf> {
 }
 
 /// Pins links that are attached already, and only then lets the old ones go, so there is no gap.
-pub fn replace_links(folder: &Path, links: &Links) -> Result<()> {
+pub fn replace_links(folder: &Path, links: &[(&str, OwnedFd)]) -> Result<()> {
     let mut kept = Vec::new();
     for (hook, link) in links {
         let (fresh, path) =
             (folder.join(format!("{LINK_PREFIX}new")), folder.join(format!("{LINK_PREFIX}{hook}")));
         let _ = fs::remove_file(&fresh);
-        attach::pin(link.as_fd(), &fresh)
+        sys::pin(link.as_fd(), &fresh)
             .with_context(|| format!("cannot pin {}", fresh.display()))?;
         fs::rename(fresh, &path)?;
         kept.push(path);

@@ -138,11 +138,15 @@ impl Server {
             }};
         }
         match request {
-            Request::Snapshot {} => reply!(Snapshot {
-                has_nodes: self.has_nodes,
-                version: settings.version.clone(),
-                context_bytes: settings.context_bytes,
-                gpus: driver().usage(),
+            Request::Snapshot {} => reply!({
+                let driver = driver();
+                Snapshot {
+                    has_nodes: self.has_nodes,
+                    version: settings.version.clone(),
+                    context_bytes: settings.context_bytes,
+                    gpus: driver.usage(),
+                    pinned: driver.pinned(),
+                }
             }),
             Request::Open { node } => {
                 let mut files = self.files();

@@ -7,7 +7,7 @@ use memwarden_sim_wire::{
     abi::{class, status},
 };
 
-use super::{Driver, Status, contents::Contents};
+use super::{Driver, Gpu, Status, contents::Contents};
 
 const BIG_PAGE: u64 = 64 << 10;
 const HUGE_PAGE: u64 = 2 << 20;
@@ -90,6 +90,7 @@ impl Demand {
 pub(super) struct Memory {
     /// `None` for memory that is not on a card.
     pub gpu: Option<usize>,
+    is_pinned: bool,
     pub backing: Backing,
     owner: u32,
     references: u64,
@@ -107,10 +108,16 @@ impl Driver {
     /// Takes memory, with one reference.
     pub(super) fn take(
         &mut self,
-        gpu: Option<usize>,
+        (class, gpu): (u32, Option<usize>),
         owner: u32,
         backing: Backing,
     ) -> Result<MemoryId, Status> {
+        let gpu = gpu.filter(|_| class == class::VIDEO_MEMORY);
+        let is_pinned = matches!(class, class::SYSTEM_MEMORY | class::PINNED_MEMORY);
+        if is_pinned {
+            let total = self.pinned.entry(owner).or_default();
+            *total = total.checked_add(backing.bytes).ok_or(status::NO_MEMORY)?;
+        }
         if let Some(index) = gpu {
             for &cgroup in &backing.cgroups {
                 let (limit, charged) = self.limit(index, cgroup)?;
@@ -130,7 +137,8 @@ impl Driver {
             }
         }
         self.memory_made += 1;
-        let memory = Memory { gpu, backing, owner, references: 1, contents: Contents::default() };
+        let memory =
+            Memory { gpu, is_pinned, backing, owner, references: 1, contents: Contents::default() };
         self.memory.insert(self.memory_made, memory);
         Ok(self.memory_made)
     }
@@ -143,6 +151,9 @@ impl Driver {
     pub(super) fn let_go(&mut self, id: MemoryId) {
         let Some(memory) = self.memory.get_mut(&id) else { return };
         memory.references -= 1;
+        if memory.references == 0 && memory.is_pinned {
+            credit(&mut self.pinned, &memory.owner, memory.backing.bytes);
+        }
         if memory.references == 0
             && let Some(Memory { gpu: Some(gpu), backing, owner, .. }) = self.memory.remove(&id)
         {
@@ -163,7 +174,11 @@ impl Driver {
     }
 
     pub fn set_limit(&mut self, gpu: usize, cgroup: u64, limit: Limit) -> Result<(), Status> {
-        let gpu = self.gpus.get_mut(gpu).filter(|_| limit.soft_bytes <= limit.hard_bytes);
+        let fits = |gpu: &&mut Gpu| {
+            limit.hard_bytes == NO_LIMIT.hard_bytes || limit.hard_bytes <= gpu.card.total_bytes
+        };
+        let gpu =
+            self.gpus.get_mut(gpu).filter(fits).filter(|_| limit.soft_bytes <= limit.hard_bytes);
         gpu.ok_or(status::INVALID_ARGUMENT)?.limits.insert(cgroup, limit);
         Ok(())
     }

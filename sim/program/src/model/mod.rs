@@ -57,6 +57,8 @@ pub struct Driver {
     files: HashMap<FileId, files::File>,
     clients: HashMap<u32, objects::Client>,
     memory: HashMap<memory::MemoryId, memory::Memory>,
+    /// Page-locked host memory, by process.
+    pinned: BTreeMap<u32, u64>,
     files_opened: u32,
     clients_made: u32,
     memory_made: u64,
@@ -77,6 +79,10 @@ impl Driver {
 
     pub fn free_bytes(&self, gpu: usize) -> u64 {
         self.gpus[gpu].card.total_bytes - self.gpus[gpu].used_bytes
+    }
+
+    pub fn pinned(&self) -> Vec<(u32, u64)> {
+        self.pinned.iter().map(|(&pid, &bytes)| (pid, bytes)).collect()
     }
 
     /// The count for every card.

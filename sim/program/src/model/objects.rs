@@ -186,7 +186,7 @@ impl Driver {
     ) -> Result<u32, Status> {
         let (place, gpu) = self.prepare(actor, place, class)?;
         let owner = self.client(actor, place.client)?.creator;
-        let memory = self.take(gpu.filter(|_| class == class::VIDEO_MEMORY), owner, backing)?;
+        let memory = self.take((class, gpu), owner, backing)?;
         Ok(self.insert(place, Entry { class, gpu, memory: Some(memory), ..Entry::default() }))
     }
 
