@@ -117,7 +117,6 @@ impl Case {
     }
 
     /// For what must not touch this machine. It runs as root, in a guest booted for it alone.
-    #[allow(dead_code, reason = "no case needs it yet")]
     pub fn only_in_guest(self) -> Self {
         Self { reach: Reach::Own, ..self }
     }

@@ -8,6 +8,7 @@ mod breaches;
 mod clients;
 mod commands;
 mod events;
+mod faults;
 mod gates;
 mod host;
 mod host_memory;
@@ -30,6 +31,7 @@ fn main() {
         traces::cases(),
         events::cases(),
         clients::cases(),
+        faults::cases(),
         host_memory::cases(),
         restarts::cases(),
         rules::cases(),

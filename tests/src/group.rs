@@ -79,5 +79,7 @@ impl Drop for Group {
         let events = || fs::read_to_string(self.folder.join("cgroup.events")).unwrap_or_default();
         crate::wait_until("the cgroup is empty", || !events().contains("populated 1"));
         let _ = fs::remove_dir(&self.folder);
+        // The last one takes the base with it.
+        self.folder.parent().filter(|above| above.ends_with(&base()[1..])).map(fs::remove_dir);
     }
 }

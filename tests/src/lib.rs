@@ -8,6 +8,7 @@ pub mod job;
 pub mod puppet;
 pub mod raw;
 pub mod serve;
+pub mod soak;
 
 use std::path::PathBuf;
 use std::process::{Command, Output};
@@ -77,6 +78,35 @@ pub fn simulator(gpu: usize) -> Value {
 /// What the simulator says is in use on one GPU.
 pub fn truth(gpu: usize) -> u64 {
     simulator(gpu)["used_bytes"].as_u64().unwrap()
+}
+
+pub fn is_simulated() -> bool {
+    std::env::var_os("MEMWARDEN_SIM_TRANSPORT").is_some()
+}
+
+/// Runs this program again with `more` arguments, in a simulator with `options`, and returns its code.
+pub fn run_again_simulated(options: &str, more: &[&str]) -> i32 {
+    let mut command = Command::new(program("memwarden-sim"));
+    command.args(options.split_whitespace()).arg("--").arg(std::env::current_exe().unwrap());
+    command.args(std::env::args_os().skip(1)).args(more).env_remove("MEMWARDEN_RUN_DIR");
+    command.status().unwrap().code().unwrap_or(1)
+}
+
+/// Makes the simulator's NVML fail until it is dropped. `docs/simulator.md` lists the faults.
+pub struct NvmlFault(PathBuf);
+
+impl NvmlFault {
+    pub fn set(fault: &str) -> Self {
+        let path = PathBuf::from(std::env::var_os("MEMWARDEN_SIM_NVML_FAULT").unwrap());
+        std::fs::write(&path, fault).unwrap();
+        Self(path)
+    }
+}
+
+impl Drop for NvmlFault {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.0);
+    }
 }
 
 /// Only for processes that the test has started.

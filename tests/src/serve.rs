@@ -72,6 +72,12 @@ impl Serve {
         crate::signal(self.process.id(), signal);
     }
 
+    /// Returns when it has died.
+    pub fn kill(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+
     pub fn status(&self) -> Value {
         crate::json(&mut memwarden("status --json"))
     }
@@ -90,8 +96,7 @@ impl Serve {
 
 impl Drop for Serve {
     fn drop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
+        self.kill();
         if std::thread::panicking() {
             eprintln!("log of memwarden serve:\n{}", self.log());
         }

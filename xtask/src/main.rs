@@ -27,6 +27,12 @@ enum Task {
     Stage,
     /// Run tests on Debian's kernels, in QEMU
     Guest(guest::Options),
+    /// Measure what memwarden, and a peer, add to the bare simulator
+    #[command(disable_help_flag = true)]
+    Bench(test::Words),
+    /// Run many tenants under random kills and stops
+    #[command(disable_help_flag = true)]
+    Soak(test::Words),
     /// Make the folder that checks memwarden on a machine with a real GPU
     GpuBundle(bundle::Options),
     /// Make release builds, a tarball and a .deb in target/dist
@@ -45,6 +51,8 @@ fn main() -> Result<()> {
         Task::Test { filter } => test::test(filter.as_deref()),
         Task::Stage => test::stage().map(|folder| println!("{}", folder.display())),
         Task::Guest(options) => guest::run(&options),
+        Task::Bench(words) => test::released("bench", &words),
+        Task::Soak(words) => test::released("soak", &words),
         Task::GpuBundle(options) => bundle::run(&options),
         Task::Dist(options) => package::run(&options),
         Task::Ebpf { check } => ebpf::rebuild(check),

@@ -1,4 +1,4 @@
-//! Runs the demo and the tests on a fresh build.
+//! Runs the demo, the tests and the benchmarks on a fresh build.
 
 use std::path::PathBuf;
 
@@ -11,6 +11,20 @@ pub fn stage() -> Result<PathBuf> {
     let folder = shell::target().join("stage");
     build::lay_out(&["--workspace", "--exclude", "xtask", "--bins", "--lib"], &folder)?;
     Ok(folder)
+}
+
+/// Passed on as they are.
+#[derive(clap::Args)]
+pub struct Words {
+    #[arg(allow_hyphen_values = true)]
+    words: Vec<String>,
+}
+
+/// Runs one of the tests' programs, on release builds.
+pub fn released(program: &str, Words { words }: &Words) -> Result<()> {
+    let folder = shell::target().join("bench-stage");
+    build::lay_out(&["--release", "--workspace", "--exclude", "xtask", "--bins"], &folder)?;
+    shell::run(std::process::Command::new(folder.join("bin").join(program)).args(words))
 }
 
 pub fn demo() -> Result<()> {

@@ -187,6 +187,7 @@ impl Node {
             frozen: tenant.frozen,
             breaches: tenant.budgets.iter().map(|budget| budget.breaches).sum(),
             pinned_bytes: self.pinned_bytes(id),
+            pinned_observed_bytes: self.pinned_observed_bytes(id),
             pinned_peak_bytes: pinned.peak,
             pinned_refusals: pinned.refusals,
             pinned_limit_bytes: pinned.limit,

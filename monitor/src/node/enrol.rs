@@ -274,6 +274,7 @@ impl Node {
         let Some(mut last) = self.describe_tenant(id, false) else { return };
         (last.ended, last.processes) = (true, Vec::new());
         (last.host_bytes, last.pinned_bytes) = (Some(0), Some(0));
+        last.pinned_observed_bytes = None;
         for gpu in &mut last.gpus {
             (gpu.used_bytes, gpu.reported_bytes, gpu.managed_bytes) = (Some(0), 0, 0);
             gpu.observed_bytes = None;

@@ -144,6 +144,13 @@ impl Node {
         is_reported.then(|| self.ledger.sum(id, self.host(), Holding::used))
     }
 
+    /// What eBPF has seen the driver pin for a tenant, with or without the preload.
+    pub(super) fn pinned_observed_bytes(&self, id: TenantId) -> Option<u64> {
+        let sees_all = self.ledger.tenant(id)?.members().all(|pid| self.observes(pid));
+        let (kernel, cgroup) = self.gates.kernel.as_ref().zip(self.cgroup_id(id))?;
+        sees_all.then(|| kernel.pinned(cgroup).bytes)
+    }
+
     pub(super) fn pinned_unmapped_bytes(&self, id: TenantId) -> Option<u64> {
         let add = |sum: u64, watch: &PinWatch| {
             watch.trouble.is_none().then(|| sum.saturating_add(watch.pins.lost_bytes()))

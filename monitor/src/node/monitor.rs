@@ -282,7 +282,7 @@ impl Monitor {
                 if !lasting || round % SAMPLE_HOSTS_EVERY == 0 {
                     node.sample_hosts();
                 }
-                node.gates.kernel.as_mut().map(Kernel::look_for_uvm);
+                node.gates.kernel.as_mut().map(Kernel::do_chores);
                 node.save();
             });
         }

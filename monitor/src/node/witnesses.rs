@@ -256,6 +256,10 @@ impl Node {
         if inode.is_some() && inode != self.page_inode(pid) {
             return;
         }
+        let is_alive = self.ledger.process(pid).is_some_and(|process| process.alive);
+        if let Some((kernel, figure)) = self.gates.kernel.as_mut().zip(figure) {
+            kernel.cross_check(pid, gpu, is_alive, figure);
+        }
         let begun = self.read_page(pid, gpu);
         match (self.ledger.holding_mut(pid, gpu), figure) {
             (Some(holding), Some(figure)) => holding.take_driver(mark, figure, begun),

@@ -79,6 +79,8 @@ pub struct Tenant {
     pub frozen: bool,
     pub breaches: u64,
     pub pinned_bytes: Option<u64>,
+    /// What eBPF has seen the driver pin, which includes the contexts' own buffers.
+    pub pinned_observed_bytes: Option<u64>,
     pub pinned_limit_bytes: Option<u64>,
     #[serde(default)]
     pub pinned_peak_bytes: u64,

@@ -29,6 +29,7 @@ pub enum Error {
     DriverNotLoaded = 9,
     GpuIsLost = 15,
     VersionMismatch = 25,
+    Unknown = 999,
 }
 
 type Result<T = ()> = std::result::Result<T, Error>;
@@ -125,6 +126,7 @@ pub fn count() -> Result<u32> {
 }
 
 pub fn by_index(index: u32) -> Result<u64> {
+    suffer_fault(index)?;
     (index < count()?).then_some(FIRST_HANDLE + u64::from(index)).ok_or(Error::InvalidArgument)
 }
 
@@ -134,9 +136,23 @@ pub fn by_uuid(uuid: &In<c_char>) -> Result<u64> {
     Ok(FIRST_HANDLE + index.ok_or(Error::NotFound)? as u64)
 }
 
+/// Does as the file that a test may have written says.
+fn suffer_fault(index: u32) -> Result {
+    let path = std::env::var_os(memwarden_sim_wire::NVML_FAULT_VARIABLE).unwrap_or_default();
+    loop {
+        match std::fs::read_to_string(&path).unwrap_or_default().trim() {
+            "hang" => std::thread::sleep(std::time::Duration::from_millis(20)),
+            "error" => return Err(Error::Unknown),
+            fault if fault == format!("lost {index}") => return Err(Error::GpuIsLost),
+            _ => return Ok(()),
+        }
+    }
+}
+
 /// The index and the count of the GPU behind a handle.
 pub fn gpu(device: u64) -> Result<(u32, GpuUse)> {
     let index = saturate(device.wrapping_sub(FIRST_HANDLE));
+    suffer_fault(index)?;
     Ok((index, snapshot()?.gpus.into_iter().nth(index as usize).ok_or(Error::InvalidArgument)?))
 }
 

@@ -45,6 +45,11 @@ impl Folder {
         self.0.path().join("run")
     }
 
+    /// Absent until a test writes it.
+    pub fn nvml_fault(&self) -> PathBuf {
+        self.0.path().join("nvml-fault")
+    }
+
     fn fill(&self, has_limits: bool) -> std::io::Result<()> {
         let open_to_all = |path: &Path| fs::set_permissions(path, Permissions::from_mode(0o755));
         open_to_all(self.0.path())?;

@@ -121,6 +121,7 @@ fn simulate(options: &Options) -> Result<i32> {
         .args(arguments)
         .env("LD_LIBRARY_PATH", search)
         .env("MEMWARDEN_SIM_TRANSPORT", transport)
+        .env(memwarden_sim_wire::NVML_FAULT_VARIABLE, folder.nvml_fault())
         .env(
             "MEMWARDEN_RUN_DIR",
             given("MEMWARDEN_RUN_DIR").unwrap_or_else(|| folder.run().into()),

@@ -18,6 +18,9 @@ pub const MAX_TRANSFER_BYTES: u64 = 4 << 20;
 /// The CUDA version that the libraries report.
 pub const CUDA_VERSION: u32 = 13020;
 
+/// Names a file which, while it exists, says how NVML is to fail.
+pub const NVML_FAULT_VARIABLE: &str = "MEMWARDEN_SIM_NVML_FAULT";
+
 /// The name of every simulated card.
 pub const GPU_NAME: &str = "NVIDIA Simulated GPU";
 

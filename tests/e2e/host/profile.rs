@@ -184,7 +184,10 @@ for _ in range(5):
     layer(torch.ones(256, 256)).sum().backward()
 assert kept.max() == 2";
     let mut command = memwarden("profile --output out.folded --");
-    command.arg(fixture("pytorch/bin/python")).args(["-Bc", script]).env("OMP_WAIT_POLICY", "passive");
+    command
+        .arg(fixture("pytorch/bin/python"))
+        .args(["-Bc", script])
+        .env("OMP_WAIT_POLICY", "passive");
     let end = Profile::by(&mut command).end;
     let filled =
         end.0.lines().filter(|line| line.contains("at::TensorIteratorBase::serial_for_each"));

@@ -165,7 +165,6 @@ impl Kernel {
     }
 
     /// The page-locked host memory that the driver holds for an owner, that of contexts included.
-    #[allow(dead_code, reason = "the node does not show it yet")]
     pub fn pinned(&self, owner: u64) -> Usage {
         self.usage_in(Scope { owner, instance: HOST_INSTANCE })
     }
@@ -233,8 +232,8 @@ impl Kernel {
         counter::GAPS.iter().filter_map(count).chain([("skipped_run", self.hooks.skipped_runs())])
     }
 
-    /// The chores, to be done about once a second.
-    pub fn look_for_uvm(&mut self) {
+    /// To be done about once a second.
+    pub fn do_chores(&mut self) {
         // The first CUDA program on a node loads the UVM module, which may be after the monitor.
         if let Some(uvm) = device::identity(device::UVM).ok().filter(|uvm| *uvm != self.config.uvm)
         {

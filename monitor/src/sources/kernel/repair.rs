@@ -54,12 +54,16 @@ impl Kernel {
 
     /// Takes each figure of NVML's for a process. A figure may lag, so one for a living process has
     /// to be the same in two readings.
-    #[allow(dead_code, reason = "the node does not call it yet")]
     pub fn cross_check(&mut self, pid: Pid, gpu: Gpu, is_alive: bool, driver_bytes: u64) {
+        if !self.repairs.is_needed {
+            return;
+        }
         let figures = (self.usage(process_owner(pid), gpu).bytes, driver_bytes);
         let before = self.repairs.suspects.remove(&(pid, gpu));
-        if figures.0 <= driver_bytes || !self.has_skipped_runs() {
-        } else if !is_alive && driver_bytes == 0 {
+        if figures.0 <= driver_bytes {
+            return;
+        }
+        if !is_alive && driver_bytes == 0 {
             self.repairs.run(repair::DEAD_PROCESS, pid.into());
         } else if before == Some(figures) {
             self.repairs.run(repair::MEMORY, pid.into());

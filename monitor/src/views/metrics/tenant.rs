@@ -18,6 +18,10 @@ const BARE: Family =
     ("memwarden_processes_without_preload", "A tenant's GPU processes that have no preload.");
 
 const PINNED: Family = ("memwarden_pinned_memory_used_bytes", "A tenant's page-locked memory.");
+const PINNED_OBSERVED: Family = (
+    "memwarden_pinned_memory_observed_bytes",
+    "The page-locked memory that eBPF has seen a tenant take, that of its contexts included.",
+);
 const PINNED_LIMIT: Family =
     ("memwarden_pinned_memory_limit_bytes", "A tenant's limit on page-locked memory.");
 const PINNED_UNMAPPED: Family = (
@@ -83,6 +87,7 @@ pub fn add(series: &mut Series, tenant: &Tenant) {
         (PROCESSES, u64::try_from(tenant.processes.len()).ok()),
         (BARE, u64::try_from(bare).ok()),
         (PINNED, tenant.pinned_bytes),
+        (PINNED_OBSERVED, tenant.pinned_observed_bytes),
         (PINNED_LIMIT, tenant.pinned_limit_bytes),
         (PINNED_UNMAPPED, tenant.pinned_unmapped_bytes),
         (HOST, tenant.host_bytes),

@@ -1,0 +1,148 @@
+//! The machine fails the monitor, or changes under it.
+
+use memwarden_tests::group::{self, Group};
+use memwarden_tests::serve::Serve;
+use memwarden_tests::soak::{self, Soak};
+use memwarden_tests::{
+    CONTEXT, GIB, MIB, NvmlFault, assert_contains, output, program, truth, wait_until,
+};
+use rustix::process::{Pid, Resource, Rlimit, Signal, prlimit};
+use serde_json::Value;
+
+use crate::harness::{Case, EVERY_GATE, SIGNALLING_GATES, World, case};
+use crate::machine::Need;
+
+pub fn cases() -> Vec<Case> {
+    vec![
+        case!(a_brief_soak).under(SIGNALLING_GATES).simulating(soak::SIMULATOR),
+        case!(an_nvml_that_fails_or_hangs_is_named_and_the_limit_is_exact).under(EVERY_GATE),
+        case!(a_lost_gpu_leaves_the_others_alone).simulating("--gpu 8G --gpu 8G"),
+        case!(with_no_descriptors_left_nobody_gains_and_nothing_is_lost).under(SIGNALLING_GATES),
+        case!(a_reused_pid_inherits_nothing)
+            .under(SIGNALLING_GATES)
+            .without_simulator()
+            .needs(Need::Root),
+        case!(cgroups_that_vanish_under_a_scrape_harm_nothing).under(&["trace"]),
+    ]
+}
+
+fn a_brief_soak(world: &World) {
+    let mut soak = Soak::start(7, 4, &world.gate);
+    for _ in 0..150 {
+        soak.round();
+    }
+    let tally = &soak.tally;
+    let counts = [tally.refusals, tally.process_kills, tally.process_stops, tally.monitor_kills];
+    assert!(!counts.contains(&0), "{tally:?}");
+}
+
+fn an_nvml_that_fails_or_hangs_is_named_and_the_limit_is_exact(world: &World) {
+    let serve = world.serve();
+    let mut job = world.job("--name job --gpu-memory 1G");
+    let (mut puppet, driver) =
+        (job.cuda(), || serve.tenant("job")["gpus"][0]["driver_bytes"].take());
+    for (fault, note) in [("error", "NVML fails on GPU 0"), ("hang", "has not answered in time")] {
+        wait_until("NVML's figure is known", || driver() == CONTEXT);
+        let _fault = NvmlFault::set(fault);
+        wait_until("status says so", || serve.status()["notes"].to_string().contains(note));
+        assert_eq!(driver(), Value::Null);
+        assert!(!serve.scrape().contains("witness=\"driver\""));
+        let buffer = puppet.alloc(GIB - CONTEXT).unwrap();
+        assert_eq!(puppet.alloc(2 * MIB), Err(2), "{fault}");
+        puppet.free(buffer);
+    }
+    wait_until("NVML is heard again", || driver() == CONTEXT);
+}
+
+fn a_lost_gpu_leaves_the_others_alone(world: &World) {
+    let serve = world.serve();
+    let mut job = world.job("--name job --gpu-memory 1G");
+    let mut puppet = job.cuda();
+    let _fault = NvmlFault::set("lost 1");
+    let notes = || serve.status()["notes"].to_string();
+    wait_until("status says so", || notes().contains("NVML fails on GPU 1"));
+    assert_contains(&notes(), "GPU is lost");
+    assert_eq!(puppet.fill(2 * MIB), GIB - CONTEXT);
+    wait_until("the other GPU is read", || serve.tenant("job")["gpus"][0]["driver_bytes"] == GIB);
+
+    // A monitor that starts now must still hold the tenant to its limit.
+    drop(serve);
+    let serve = world.serve();
+    wait_until("the other GPU is read", || serve.tenant("job")["gpus"][0]["driver_bytes"] == GIB);
+    assert_eq!(puppet.alloc(2 * MIB), Err(2));
+}
+
+fn with_no_descriptors_left_nobody_gains_and_nothing_is_lost(world: &World) {
+    let serve = world.serve();
+    let mut job = world.job("--name job --gpu-memory 1G");
+    let (mut old, mut new) = (job.cuda(), job.puppet());
+    let mut idle = world.job("--name idle --gpu-memory 1G");
+    let set =
+        |limit| prlimit(Pid::from_raw(serve.process.id().cast_signed()), Resource::Nofile, limit);
+    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+    let before = set(Rlimit { current: Some(3), maximum }).unwrap();
+
+    old.alloc(512 * MIB).unwrap();
+    assert_eq!(old.alloc(512 * MIB), Err(2));
+    assert_eq!(new.start_cuda(0), 2);
+    assert_contains(&serve.log(), "cannot accept a connection: Too many open files");
+
+    set(before).unwrap();
+    wait_until("it is served", || new.start_cuda(0) == 0);
+    assert_eq!(new.fill(2 * MIB), 512 * MIB - 2 * CONTEXT);
+    assert_eq!(idle.cuda().info()[1], GIB);
+}
+
+/// Runs again in a pid namespace of its own, where it may choose the next pid.
+fn a_reused_pid_inherits_nothing(world: &World) {
+    if !memwarden_tests::is_simulated() {
+        let mut unshare = std::process::Command::new("unshare");
+        unshare.args(["--pid", "--fork", "--mount-proc", "--kill-child"]);
+        unshare.arg(program("memwarden-sim")).arg("--").arg(std::env::current_exe().unwrap());
+        output(unshare.args(std::env::args_os().skip(1)).env_remove("MEMWARDEN_RUN_DIR"));
+        return;
+    }
+    let serve = world.serve();
+    let [mut small, mut large] = ["small --gpu-memory 1G", "large --gpu-memory 4G"]
+        .map(|options| world.job(&format!("--name {options}")));
+    let mut first = small.cuda();
+    first.alloc(512 * MIB).unwrap();
+
+    // The monitor sees the death and the new process at once.
+    serve.signal(Signal::STOP);
+    first.kill();
+    small.wait_for(&first);
+    wait_until("its memory is free", || truth(0) == 0);
+    let mut second =
+        large.puppet_with(&format!("echo {} >/proc/sys/kernel/ns_last_pid;", first.pid - 1));
+    assert_eq!(second.pid, first.pid);
+    second.tell("cuda 0");
+    serve.signal(Signal::CONT);
+    assert_eq!(second.reply(), Some(vec![0]));
+    assert_eq!(second.fill(2 * MIB), 4 * GIB - CONTEXT);
+    assert_eq!(small.cuda().fill(2 * MIB), GIB - CONTEXT);
+    assert_eq!(["small", "large"].map(|name| serve.tenant(name)["breaches"].take()), [0, 0]);
+}
+
+fn cgroups_that_vanish_under_a_scrape_harm_nothing(world: &World) {
+    let steady = Group::make("job-steady");
+    let rule = format!("[[rule]]\ncgroup = \"{}/job-*\"\ngpu_memory = \"1G\"", group::base());
+    let serve = Serve::configured(&format!("--gate {}", world.gate), &rule);
+    let mut puppet = steady.cuda();
+    std::thread::scope(|scope| {
+        let churn = scope.spawn(|| {
+            for round in 0..300 {
+                let group = Group::make(&format!("job-{}", round % 3));
+                if round % 10 == 0 {
+                    assert_eq!(group.cuda().info()[1], GIB, "round {round}");
+                }
+            }
+        });
+        while !churn.is_finished() {
+            assert_contains(&serve.scrape(), "job-steady");
+        }
+    });
+    wait_until("only one is left", || serve.status()["tenants"].as_array().unwrap().len() == 1);
+    assert_eq!(puppet.fill(2 * MIB), GIB - CONTEXT);
+    assert!(!serve.log().contains("ERROR"));
+}
