@@ -135,6 +135,7 @@ mod tests {
             name: None,
             total_bytes: 8 << 30,
             has_mig: false,
+            is_lost: false,
         };
         let limits: Vec<Limit> = texts.iter().map(|text| text.parse().unwrap()).collect();
         resolve(&limits, &[card("GPU-a"), card("GPU-b")]).map_err(|error| error.to_string())

@@ -9,7 +9,7 @@ use memwarden_protocol::{REFUSING_GATE_MARK, UNINSTALLED_MARK};
 use crate::alone::Alone;
 use crate::gpu::Gpu;
 use crate::process::{Process, Session};
-use crate::{environment, link, watch};
+use crate::{environment, link, pools, watch};
 
 /// What is known of one GPU's limit. Valid when zeroed, and guarded by the session's lock.
 pub struct Standing {
@@ -19,7 +19,23 @@ pub struct Standing {
     last_limit: u64,
     /// What the monitor last counted beyond the preload's own count.
     last_others: u64,
+    /// The last query: the card's free memory and the preload's count then, and the answer.
+    queried_at: [u64; 2],
+    answer: [u64; 2],
     alone: Alone,
+}
+
+/// The limit, and how much of it is used.
+pub fn query(gpu: &Gpu, card_free: u64) -> [u64; 2] {
+    let now = [card_free, gpu.counted()];
+    let stands = gpu.slot.answer_stands.load(Relaxed) != 0;
+    let kept = gpu.standing.with(|last| (stands && last.queried_at == now).then_some(last.answer));
+    kept.unwrap_or_else(|| {
+        pools::publish(gpu);
+        let Reply { limit, used, .. } = ask(gpu, Kind::QUERY, 0);
+        gpu.standing.with(|last| (last.queried_at, last.answer) = (now, [limit, used]));
+        [limit, used]
+    })
 }
 
 /// Decides a request. It never fails: with nobody to ask, the answer is a refusal.

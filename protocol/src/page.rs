@@ -65,6 +65,9 @@ pub struct Slot {
     pub high: AtomicU64,
     /// Live contexts.
     pub contexts: AtomicU64,
+    /// Set by the monitor while its last answer to a query holds, unless the process's own count
+    /// or the card's free memory has changed since.
+    pub answer_stands: AtomicU64,
 }
 
 impl Slot {
@@ -95,6 +98,7 @@ mod tests {
     fn version_1_keeps_its_layout() {
         assert_eq!((offset_of!(Page, slots), size_of::<Slot>()), (128, 128));
         assert_eq!((offset_of!(Slot, lease), offset_of!(Slot, contexts)), (16, 80));
+        assert_eq!(offset_of!(Slot, answer_stands), 88);
         assert!(size_of::<Page>() <= BYTES);
     }
 }

@@ -38,6 +38,9 @@ impl Node {
         notes.extend(crate::containers::notes());
         for (gpu, card) in self.cards.iter().enumerate() {
             notes.extend(card.trouble.clone());
+            if card.card.is_lost {
+                notes.push(format!("GPU {gpu}'s UUID is unknown, and its size is a guess"));
+            }
             if card.only_reports() {
                 let mode = if card.has_mps { "MPS" } else { "MIG" };
                 notes.push(format!("GPU {gpu} is under {mode}, where breaches are only reported"));

@@ -1,5 +1,6 @@
 //! Answers a preload's requests.
 
+use std::sync::atomic::Ordering::Release;
 use std::time::Duration;
 
 use memwarden_protocol::message::{Kind, NO_LIMIT, Reply, Request, Verdict};
@@ -71,6 +72,9 @@ impl Node {
         };
         // The kernel learns what is admitted before the process does.
         self.settle(tenant, gpu);
+        if request.kind == Kind::QUERY {
+            self.let_answer_stand(asker);
+        }
         let view = self.ledger.view(pid, gpu, own_limit);
         Some(Reply {
             gpu_index: u16::try_from(gpu).unwrap_or(0),
@@ -121,6 +125,16 @@ impl Node {
             "card full: {who} asked for {what} on GPU {gpu}, within its limit, but {used} of the card's {total} is in use"
         );
         self.tell(tenant, event::Kind::CardFull, (Some(pid), gpu), line);
+    }
+
+    /// Spares a process its next queries, until the ledger next settles. It must be its tenant's
+    /// only one, since it cannot tell when a sibling takes managed memory.
+    fn let_answer_stand(&self, asker: Asker) {
+        let Asker { pid, tenant, gpu, .. } = asker;
+        let mut holdings = self.ledger.holdings(self.ledger.outermost(tenant), gpu);
+        if holdings.all(|(other, _)| other == pid) && !self.has_lagging_figures(asker) {
+            self.slot(pid, gpu).map(|slot| slot.answer_stands.store(1, Release));
+        }
     }
 
     /// Whether NVML's last word may count memory that has been freed since.

@@ -17,8 +17,9 @@ use serde::{Deserialize, Serialize};
 use super::Node;
 use super::home::{Home, Papers};
 use super::mode::Modes;
-use crate::ledger::{Budget, Policy, Tenant, TenantId};
+use crate::ledger::{Budget, Gpu, Policy, Tenant, TenantId};
 use crate::run_dir::RunDir;
+use crate::sources::nvml::Card;
 use crate::tenants::{Extent, cgroup};
 
 const VERSION: u32 = 1;
@@ -141,10 +142,12 @@ impl Node {
         let state = load(&self.run_dir);
         self.mode = state.mode;
         for mut record in state.tenants {
-            let budget = |state: &super::CardState| {
-                record.gpus.remove(&state.card.uuid_text).unwrap_or_default()
+            let budget = |(gpu, state): (Gpu, &super::CardState)| {
+                let own = record.gpus.remove(&state.card.uuid_text);
+                own.or(record.gpus.remove(&Card::lost_name(gpu))).unwrap_or_default()
             };
-            let budgets = self.cards.iter().map(budget).chain([record.pinned]).collect();
+            let budgets =
+                self.cards.iter().enumerate().map(budget).chain([record.pinned]).collect();
             let parent = record.parent.and_then(|name| self.ledger.named(&name));
             let mut tenant =
                 Tenant::new(record.name, parent, record.on_breach, record.grace_bytes, budgets);

@@ -1,7 +1,7 @@
 //! Brings the three witnesses' figures into the ledger.
 
 use std::collections::HashMap;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Release, SeqCst};
 
 use anyhow::Result;
 use memwarden_protocol::kernel::{Event, process_owner};
@@ -79,6 +79,9 @@ impl Node {
     pub(super) fn settle(&mut self, tenant: TenantId, gpu: Gpu) {
         let outermost = self.ledger.outermost(tenant);
         self.ledger.settle(outermost, gpu);
+        for (pid, _) in self.ledger.holdings(outermost, gpu) {
+            self.slot(pid, gpu).map(|slot| slot.answer_stands.store(0, Release));
+        }
         for id in self.ledger.family(outermost) {
             let peak = self
                 .gates

@@ -83,6 +83,10 @@ impl Control {
             let text = name[2..].as_bytes().split(|c| *c == 0).next();
             Ok((info[2], text.and_then(Uuid::parse).context("the driver gave no UUID")?))
         };
-        ids.into_iter().take_while(|id| *id != u32::MAX).map(describe).collect()
+        let found: Vec<Result<_>> =
+            ids.into_iter().take_while(|id| *id != u32::MAX).map(describe).collect();
+        // A GPU that has fallen off the bus must not hide the others.
+        let has_any = found.iter().any(Result::is_ok);
+        found.into_iter().filter(|gpu| gpu.is_ok() || !has_any).collect()
     }
 }

@@ -10,7 +10,7 @@ use memwarden_protocol::kernel::FileIdentity;
 use memwarden_protocol::uuid::Uuid;
 
 use super::device::{self, Control};
-use super::nvml::{Nvml, Reading};
+use super::nvml::{Card, Nvml, Reading};
 
 /// How long NVML stays open after the last GPU process.
 const KEPT_FOR: Duration = Duration::from_secs(2);
@@ -96,6 +96,10 @@ impl Driver {
         let Some(nvml) = &self.nvml else { return Ok(Vec::new()) };
         prepare(nvml);
         let readings: Vec<_> = (0..nvml.cards.len()).map(|gpu| nvml.read(gpu)).collect();
+        let is_back = |(card, reading): (&Card, &Result<Reading>)| card.is_lost && reading.is_ok();
+        if self.lets_go && nvml.cards.iter().zip(&readings).any(is_back) {
+            return Err(Changed);
+        }
         if in_use || readings.iter().flatten().any(|reading| !reading.processes.is_empty()) {
             self.busy_at = Instant::now();
         } else if self.lets_go && self.busy_at.elapsed() >= KEPT_FOR {

@@ -28,6 +28,20 @@ pub struct Card {
     pub name: Option<String>,
     pub total_bytes: u64,
     pub has_mig: bool,
+    /// NVML could not describe it, as when it has fallen off the bus. The rest is a stand-in.
+    pub is_lost: bool,
+}
+
+impl Card {
+    /// What stands for a lost card's UUID.
+    pub fn lost_name(gpu: Gpu) -> String {
+        format!("unknown-{gpu}")
+    }
+
+    fn lost(gpu: Gpu, total_bytes: u64) -> Self {
+        let (uuid, uuid_text) = (Uuid([0xff; 16]), Self::lost_name(gpu));
+        Self { uuid, uuid_text, name: None, total_bytes, has_mig: false, is_lost: true }
+    }
 }
 
 /// One GPU at one moment.
@@ -81,25 +95,7 @@ impl Nvml {
             .lib_path(path.as_os_str())
             .init()
             .context("NVML does not start")?;
-        let describe = |index| {
-            let device = api.device_by_index(index)?;
-            let uuid_text = device.uuid()?;
-            let uuid = Uuid::parse(uuid_text.as_bytes())
-                .with_context(|| format!("odd UUID {uuid_text}"))?;
-            let has_mig = device.mig_mode().is_ok_and(|mode| mode.current != 0);
-            Ok(Card {
-                uuid,
-                uuid_text,
-                name: device.name().ok(),
-                total_bytes: device.memory_info()?.total,
-                has_mig,
-            })
-        };
-        let indices = (0..api.device_count()?).take(MAX_GPUS);
-        let cards = indices
-            .map(|i| -> Result<_> { describe(i) })
-            .collect::<Result<_>>()
-            .context("NVML cannot describe a GPU")?;
+        let cards = describe_all(&api).context("NVML cannot describe any GPU")?;
         Ok(Self { version: api.sys_driver_version()?, cards, api, library })
     }
 
@@ -114,6 +110,10 @@ impl Nvml {
     /// A process that computes and draws is on both lists, each time with its whole figure.
     pub fn read(&self, gpu: Gpu) -> Result<Reading> {
         let device = self.device(gpu)?;
+        if self.cards.get(gpu).is_some_and(|card| card.is_lost) {
+            // It is not back until it can be described.
+            describe(&self.api, u32::try_from(gpu)?)?;
+        }
         let mut processes = BTreeMap::new();
         for process in listed(|| device.running_graphics_processes())?
             .into_iter()
@@ -165,6 +165,30 @@ impl Nvml {
         let status = unsafe { function(device.handle().cast(), limits) };
         nvml_wrapper::error::nvml_try(status).context(name.to_owned())
     }
+}
+
+/// A lost card keeps its place, so that the others keep their numbers. For a limit that is a share,
+/// it is taken to be as large as the smallest of them.
+fn describe_all(api: &nvml_wrapper::Nvml) -> Result<Vec<Card>> {
+    let found: Vec<_> = (0..api.device_count()?).take(MAX_GPUS).map(|i| describe(api, i)).collect();
+    let smallest = found.iter().flatten().map(|card| card.total_bytes).min();
+    let or_lost = |(gpu, card): (Gpu, Result<Card>)| {
+        card.or_else(|cause| smallest.map(|bytes| Card::lost(gpu, bytes)).ok_or(cause))
+    };
+    found.into_iter().enumerate().map(or_lost).collect()
+}
+
+fn describe(api: &nvml_wrapper::Nvml, index: u32) -> Result<Card> {
+    let device = api.device_by_index(index)?;
+    let uuid_text = device.uuid()?;
+    Ok(Card {
+        uuid: Uuid::parse(uuid_text.as_bytes()).with_context(|| format!("odd UUID {uuid_text}"))?,
+        uuid_text,
+        name: device.name().ok(),
+        total_bytes: device.memory_info()?.total,
+        has_mig: device.mig_mode().is_ok_and(|mode| mode.current != 0),
+        is_lost: false,
+    })
 }
 
 /// The list is counted and then fetched, and may grow in between.

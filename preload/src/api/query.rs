@@ -1,13 +1,11 @@
 //! Shows the tenant a card of its own: as large as its limit, and never larger than the real one.
 
-use memwarden_protocol::message::Kind;
-
 use super::{Out, Word};
+use crate::authority;
 use crate::call::{Call, Outcome};
 use crate::driver::{self, Device, Handle};
 use crate::gpu::Gpu;
 use crate::process::Process;
-use crate::{authority, pools};
 
 #[derive(Debug, PartialEq, Eq)]
 struct View {
@@ -24,9 +22,8 @@ impl View {
     }
 
     fn of(gpu: &Gpu, card_total: u64, card_free: u64) -> Option<Self> {
-        pools::publish(gpu);
-        let reply = authority::ask(gpu, Kind::QUERY, 0);
-        Self::new(reply.limit, reply.used, card_total, card_free)
+        let [limit, used] = authority::query(gpu, card_free);
+        Self::new(limit, used, card_total, card_free)
     }
 
     fn of_nvml(device: Handle, card_total: u64, card_free: u64) -> Option<Self> {

@@ -26,7 +26,6 @@ pub fn cases() -> Vec<Case> {
         case!(a_full_map_is_left_to_nvml_and_then_collected).under(&["trace"]),
         case!(a_full_ring_loses_events_and_no_bytes).under(&["trace"]),
         case!(skipped_runs_leave_no_charge).under(&["trace"]),
-        #[cfg(any())]
         case!(a_preemptible_kernel_skips_runs_and_leaves_no_charge)
             .under(&["fmod-ret"])
             .only_in_guest(),
@@ -78,7 +77,6 @@ fn a_client_older_than_its_tenant_is_left_to_nvml(world: &World) {
         ["used_bytes", "observed_bytes"].map(|name| gpu[name].as_u64())
     };
     old.alloc(128 * MIB).unwrap();
-    eprintln!("{}", serve.status());
     wait_until("NVML has both blocks", || figures() == [Some(384 * MIB), Some(0)]);
     assert_eq!(gap(&serve, "unknown_parent"), 1);
 

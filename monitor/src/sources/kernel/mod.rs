@@ -16,7 +16,6 @@ use anyhow::{Context, Result, ensure};
 use aya::maps::{Array, MapData, RingBuf};
 use aya::{Btf, Ebpf, EbpfLoader};
 use memwarden_nvidia_abi::KNOWN_VERSIONS;
-use memwarden_protocol::MAX_GPUS;
 use memwarden_protocol::kernel::{
     self, Bound, Config, Event, HOST_INSTANCE, Scope, Usage, counter,
 };
@@ -26,7 +25,7 @@ pub use self::collect::Collector;
 use self::hooks::Hooks;
 use self::repair::Repairs;
 use super::device::{self, Control};
-use super::nvml::Nvml;
+use super::nvml::{Card, Nvml};
 use crate::gate::Gate;
 use crate::ledger::Gpu;
 
@@ -36,6 +35,9 @@ const PINNED_MAPS: [&str; 10] = [
     "CONFIG", "COUNTERS", "EVENTS", "TENANTS", "BOUNDS", "USAGE", "PAYERS", "OBJECTS", "MEMORY",
     "RESERVED",
 ];
+
+/// Stands for the device instance of a GPU that has none.
+const NO_INSTANCE: u32 = u32::MAX;
 
 /// Makes a type of the protocol acceptable to aya.
 #[derive(Clone, Copy)]
@@ -69,10 +71,11 @@ impl Loaded {
         attach::check_permission()?;
         let control = Control::open()?;
         let attached = control.instances().context("cannot learn the GPUs' device instances")?;
-        let instance = |uuid| {
-            attached.iter().find(|(_, found)| **found == uuid).map(|(instance, _)| *instance)
+        let instance = |card: &Card| {
+            let found = attached.iter().find(|(_, uuid)| **uuid == card.uuid);
+            found.map(|(instance, _)| *instance).or(card.is_lost.then_some(NO_INSTANCE))
         };
-        let instances = nvml.cards.iter().map(|card| instance(card.uuid)).collect::<Option<_>>();
+        let instances = nvml.cards.iter().map(instance).collect::<Option<_>>();
         let instances = instances.context("NVML has a GPU that the driver does not list")?;
         let config = Config {
             control: control_identity,
@@ -147,13 +150,7 @@ pub struct Kernel {
 
 impl Kernel {
     fn scope(&self, owner: u64, gpu: Gpu) -> Scope {
-        Scope {
-            owner,
-            instance: self
-                .instances
-                .get(gpu)
-                .map_or(MAX_GPUS as u64, |instance| (*instance).into()),
-        }
+        Scope { owner, instance: self.instances.get(gpu).copied().unwrap_or(NO_INSTANCE).into() }
     }
 
     pub fn gpu(&self, instance: u32) -> Option<Gpu> {
