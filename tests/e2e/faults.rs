@@ -1,13 +1,14 @@
 //! The machine fails the monitor, or changes under it.
 
 use memwarden_tests::group::{self, Group};
+use memwarden_tests::job::Job;
 use memwarden_tests::serve::Serve;
 use memwarden_tests::soak::{self, Soak};
 use memwarden_tests::{
-    CONTEXT, GIB, MIB, NvmlFault, assert_contains, output, program, truth, wait_until,
+    CONTEXT, GIB, MIB, NvmlFault, assert_contains, output, program, run_dir, truth, wait_until,
 };
 use rustix::process::{Pid, Resource, Rlimit, Signal, prlimit};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::harness::{Case, EVERY_GATE, SIGNALLING_GATES, World, case};
 use crate::machine::Need;
@@ -23,6 +24,7 @@ pub fn cases() -> Vec<Case> {
             .without_simulator()
             .needs(Need::Root),
         case!(cgroups_that_vanish_under_a_scrape_harm_nothing).under(&["trace"]),
+        case!(no_state_file_keeps_the_monitor_from_serving).under(&["poll"]),
     ]
 }
 
@@ -145,4 +147,50 @@ fn cgroups_that_vanish_under_a_scrape_harm_nothing(world: &World) {
     wait_until("only one is left", || serve.status()["tenants"].as_array().unwrap().len() == 1);
     assert_eq!(puppet.fill(2 * MIB), GIB - CONTEXT);
     assert!(!serve.log().contains("ERROR"));
+}
+
+/// The pointer to each value in `value`.
+fn pointers(value: &Value, path: &str) -> Vec<String> {
+    let inner: Vec<(String, _)> = match value {
+        Value::Array(items) => items.iter().enumerate().map(|(i, v)| (i.to_string(), v)).collect(),
+        Value::Object(fields) => fields.iter().map(|(key, v)| (key.clone(), v)).collect(),
+        _ => Vec::new(),
+    };
+    let below = inner.into_iter().flat_map(|(key, v)| pointers(v, &format!("{path}/{key}")));
+    below.chain([path.to_owned()]).collect()
+}
+
+/// Most changes keep a value's type, so that the file is read and its absurd terms are taken up.
+fn no_state_file_keeps_the_monitor_from_serving(world: &World) {
+    let (serve, file) = (world.serve(), run_dir().join("state.json"));
+    let mut jobs = ["a", "b"].map(|name| world.job(&format!("--name {name} --gpu-memory 1G")));
+    let _puppets = jobs.each_mut().map(Job::cuda);
+    serve.status();
+    drop(serve);
+    let sound: Value = serde_json::from_slice(&std::fs::read(&file).unwrap()).unwrap();
+    let (places, mut random) = (pointers(&sound, ""), fastrand::Rng::with_seed(7));
+    let mut taken_up = 0;
+    for _ in 0..120 {
+        let (mut state, place) = (sound.clone(), random.choice(&places).unwrap());
+        let value = state.pointer_mut(place).unwrap();
+        let others = match &*value {
+            Value::Number(_) => json!([0, u32::MAX, u64::MAX, -1]),
+            Value::String(_) => json!(["", "a", "b", "\0", "x".repeat(100_000)]),
+            Value::Bool(flag) => json!([!flag]),
+            Value::Array(items) => json!([[], ([&items[..], items].concat())]),
+            _ => json!([null, "a", "b", u64::MAX, {}]),
+        };
+        *value = random.choice(others.as_array().unwrap()).unwrap().clone();
+        println!("{place} is {:.40}", value.to_string());
+        let mut bytes = state.to_string().into_bytes();
+        if random.u8(..8) == 0 {
+            bytes.truncate(random.usize(..bytes.len()));
+        }
+        std::fs::write(&file, bytes).unwrap();
+        let serve = world.serve();
+        assert_eq!(serve.status()["version"], 1);
+        assert_contains(&serve.scrape(), "memwarden_card_memory_size_bytes");
+        taken_up += usize::from(!serve.log().contains("is damaged"));
+    }
+    assert!((30..110).contains(&taken_up), "{taken_up}");
 }

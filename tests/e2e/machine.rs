@@ -16,7 +16,7 @@ pub enum Need {
     Gate(&'static str),
     /// A program on the `PATH`.
     Program(&'static str),
-    /// One of those in `xtask/src/fixtures.rs`.
+    /// One of those in `xtask/src/fixtures`.
     Fixture(&'static str),
     /// Captures of the real libcuda, which have no licence and so lie outside the project.
     Traces,

@@ -20,7 +20,7 @@ mount -t devpts pts /new/dev/pts
 mount -t tmpfs shm /new/dev/shm
 ln -s /proc/self/fd /new/dev/fd
 ip link set lo up
-exec </new/dev/ttyS1 >/new/dev/ttyS1 2>&1
+exec <>/new/dev/ttyS1 >&0 2>&0
 stty raw -echo
 echo ready
 exec switch_root /new /bin/sh -c 'cat | sh'

@@ -5,11 +5,12 @@ use memwarden_tests::puppet::Puppet;
 use memwarden_tests::{CONTEXT, MIB, OUT_OF_MEMORY};
 
 use super::driver::{HOST, PINNED, assert_holds, keeping_pool, physical};
-use crate::harness::{Case, SIGNALLING_GATES, World, case};
+use crate::harness::{Case, EBPF_GATES, SIGNALLING_GATES, World, case};
 
 pub fn cases() -> Vec<Case> {
     vec![
         case!(each_way_stops_at_the_one_limit).under(SIGNALLING_GATES),
+        case!(ebpf_sees_what_is_pinned_without_the_preload).under(EBPF_GATES),
         case!(a_context_or_a_process_takes_its_pinned_memory_with_it),
         case!(with_the_monitor_away_only_a_limit_refuses),
     ]
@@ -31,6 +32,19 @@ fn pinned(job: &mut Job) -> u64 {
 
 fn pin(puppet: &mut Puppet, bytes: u64) -> Result<u64, u64> {
     puppet.attempt(&format!("cuMemHostAlloc @ {bytes} 0"))
+}
+
+fn ebpf_sees_what_is_pinned_without_the_preload(world: &World) {
+    let mut job = world.job("--gpu-memory 1G --pinned-memory 100M");
+    let mut rogue = job.rogue();
+    assert_eq!(rogue.start_cuda(0), 0);
+    let mut observed = || job.status()["pinned_observed_bytes"].as_u64().unwrap();
+    let of_context = observed();
+    let (buffer, address) = (pin(&mut rogue, 64 * MIB).unwrap(), mapped(&mut rogue, 8 * MIB));
+    rogue.call(&register(address, 8 * MIB));
+    assert_eq!(observed() - of_context, 72 * MIB);
+    rogue.call(&format!("cuMemFreeHost {buffer}"));
+    assert_eq!(observed() - of_context, 8 * MIB);
 }
 
 fn each_way_stops_at_the_one_limit(world: &World) {

@@ -11,6 +11,7 @@ use crate::machine::{self, Need};
 pub fn cases() -> Vec<Case> {
     vec![
         case!(every_query_agrees_on_the_limit_and_the_use).under(SIGNALLING_GATES),
+        case!(a_repeated_query_misses_no_change).under(SIGNALLING_GATES),
         case!(nvidias_python_packages_agree_too).needs(Need::Fixture("python")),
         case!(a_neighbour_moves_the_free_figure_only_by_filling_the_card).simulating("--gpu 4G"),
         case!(no_limit_or_a_large_one_shows_the_card).simulating("--gpu 3G"),
@@ -61,6 +62,29 @@ fn every_query_agrees_on_the_limit_and_the_use(world: &World) {
     assert_eq!([by_all(&mut first), by_all(&mut second), by_nvml(&mut onlooker)], [[free, GIB]; 3]);
     first.free(buffer);
     assert_eq!([by_all(&mut second), by_nvml(&mut onlooker)], [[free + 100 * MIB, GIB]; 2]);
+}
+
+/// A tenant's only process may answer itself. Neither a limit nor managed memory moves the card.
+fn a_repeated_query_misses_no_change(world: &World) {
+    let _serve = world.serve();
+    let mut job = world.job("--name job --gpu-memory 2G");
+    let mut first = job.cuda();
+    let sees = |first: &mut Puppet, used: u64, limit: u64| {
+        assert_eq!([(); 3].map(|()| first.info()), [[limit - used, limit]; 3]);
+    };
+    sees(&mut first, CONTEXT, 2 * GIB);
+    output(&mut memwarden("limit job --gpu-memory 1G"));
+    sees(&mut first, CONTEXT, GIB);
+    let managed = format!("cuMemAllocManaged @ {} 1", 2 * MIB);
+    for blocks in 1..=3 {
+        first.call(&managed);
+        sees(&mut first, CONTEXT + blocks * 2 * MIB, GIB);
+    }
+    let mut second = job.cuda();
+    for blocks in 4..=6 {
+        second.call(&managed);
+        sees(&mut first, 2 * CONTEXT + blocks * 2 * MIB, GIB);
+    }
 }
 
 fn nvidias_python_packages_agree_too(_: &World) {

@@ -6,6 +6,7 @@
 mod calls;
 mod client;
 mod node;
+mod profilers;
 mod rivals;
 mod samples;
 mod starts;
@@ -46,6 +47,8 @@ enum Part {
     Grants,
     /// The monitor's memory, CPU and scrapes
     Footprint,
+    /// The profiler, beside heaptrack
+    Profile,
 }
 
 impl Part {
@@ -91,6 +94,7 @@ fn main() {
         Part::Bystanders => node::bystanders(&options.gate),
         Part::Grants => node::grants(&options.gate),
         Part::Footprint => node::footprint(&options.gate),
+        Part::Profile => profilers::measure(),
     }
 }
 
