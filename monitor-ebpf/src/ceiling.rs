@@ -1,7 +1,7 @@
 //! Holds tenants to their ceilings: by refusing on entry, or by a signal on return.
 
 use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_send_signal};
-use memwarden_nvidia_abi::{Call, Effect, Layout, Moment, rm};
+use memwarden_nvidia_abi::{Call, Effect, Layout, Moment, rm, uvm};
 use memwarden_protocol::kernel::{Event, MAX_NESTING, Memory, Object, Scope, counter};
 
 use crate::maps::{
@@ -19,6 +19,9 @@ const ABSURD_BYTES: u64 = 1 << 46;
 #[inline(always)]
 pub fn admits(file: u64, request: u32, address: u64) -> bool {
     let Some(config) = CONFIG.get(0) else { return true };
+    if uvm::may_matter(request) && objects::has_objects(file) {
+        expect_return();
+    }
     if !rm::may_matter(request) || !task::file_is(config, file, &config.control, false) {
         return true;
     }
@@ -29,22 +32,45 @@ pub fn admits(file: u64, request: u32, address: u64) -> bool {
         return true;
     }
     match call.effect {
-        Effect::Free => self_test(call.handle).is_none_or(|test| test.refuse == 0),
+        Effect::Free => {
+            if payers(call.client).is_some() {
+                expect_return();
+            }
+            self_test(call.handle).is_none_or(|test| test.refuse == 0)
+        }
         Effect::Allocate if call.bytes < ABSURD_BYTES => reserve(&call),
         _ => true,
     }
 }
 
+/// Notes a call whose return must not be missed, since its memory would stay charged.
+#[inline(never)]
+fn expect_return() {
+    let thread = bpf_get_current_pid_tgid();
+    give_up_on(thread);
+    let nothing = Memory { firm_references: bump(counter::SERIAL), ..Memory::default() };
+    entry_or(&RESERVED, &thread, &nothing);
+}
+
+/// Ends a thread's last call, if its return has not been seen.
+#[inline(always)]
+pub fn give_up_on(thread: u64) {
+    if release(thread) != 0 {
+        bump(counter::MISSED_RETURN);
+    }
+}
+
 #[inline(never)]
 fn reserve(call: &Call) -> bool {
-    release_reservation();
+    give_up_on(bpf_get_current_pid_tgid());
     let Some(payers) = payers(call.client) else { return true };
     let Some(parent) = objects::find(call.client.into(), call.parent.into()) else { return true };
     if parent.kind != Object::PARENT {
         return true;
     }
     let instance = parent.instance.into();
-    let memory = Memory { firm_references: 0, bytes: call.bytes, instance, payers: *payers };
+    let firm_references = bump(counter::SERIAL);
+    let memory = Memory { firm_references, bytes: call.bytes, instance, payers: *payers };
     // Looking first keeps a hopeless request from crowding out, for a moment, one that fits.
     let mut full = claim(&memory, 0);
     if full == 0 {
@@ -66,15 +92,15 @@ pub fn release_reservation() {
     release(bpf_get_current_pid_tgid());
 }
 
+/// Returns 1 if the thread had a call in flight.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn release(thread: u64) -> u32 {
-    if let Some(memory) = entry(&RESERVED, &thread) {
-        let bytes = swap(&mut memory.bytes, 0);
-        usage::credit(memory, 0, bytes);
-        let _ = RESERVED.remove(thread);
-    }
-    0
+extern "C" fn release(thread: u64) -> u32 {
+    let Some(memory) = entry(&RESERVED, &thread) else { return 0 };
+    let bytes = swap(&mut memory.bytes, 0);
+    usage::credit(memory, 0, bytes);
+    let _ = RESERVED.remove(thread);
+    1
 }
 
 /// Adds `amount` to each payer's claims. Returns a tenant whose ceiling `memory` would pass, or zero

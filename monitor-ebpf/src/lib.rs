@@ -128,7 +128,7 @@ pub fn repair(context: RawTracePointContext) -> i32 {
         repair::EVERYTHING => Sweep::removing(Select::All, 0, 0, 0).run(),
         repair::DEAD_PROCESS => Sweep::doubting(low(subject), 0, u32::MAX).run(),
         repair::MEMORY => Sweep::removing(Select::Memory, subject, 0, 0).run(),
-        repair::RESERVATION => _ = ceiling::release(subject),
+        repair::RESERVATION => ceiling::give_up_on(subject),
         _ => {}
     }
     0

@@ -40,11 +40,12 @@ pub static OBJECTS: HashMap<ObjectKey, Object> =
 #[map]
 pub static MEMORY: HashMap<u64, Memory> = HashMap::with_max_entries(131_072, BPF_F_NO_PREALLOC);
 
-/// What a refusing gate has reserved, by the thread whose call is in flight.
+/// What a refusing gate has reserved, by the thread whose call is in flight. For a call that may give
+/// memory back, that is nothing. Here `firm_references` is a serial, which tells one call from the next.
 #[map]
 pub static RESERVED: HashMap<u64, Memory> = HashMap::with_max_entries(8192, BPF_F_NO_PREALLOC);
 
-/// Never pinned, so that only this very copy of the program can pass the monitor's self-test.
+/// Each copy of the program has its own, so that no other copy can pass its self-test.
 #[map]
 pub static SELF_TEST: Array<SelfTest> = Array::with_max_entries(1, 0);
 

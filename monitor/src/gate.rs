@@ -133,7 +133,7 @@ impl Gates {
         for gate in wanted {
             match loaded.attach(*gate) {
                 Ok(hooks) => {
-                    self.kernel = Some(loaded.start(*gate, hooks, pins)?);
+                    self.kernel = Some(loaded.start(*gate, hooks)?);
                     break;
                 }
                 Err(cause) => self.passed_over.push((*gate, format!("{cause:#}"))),

@@ -136,6 +136,8 @@ fn finds(dlsym: Dlsym, handle: usize, name: &CStr, caller: usize, genuine: usize
     };
     match handle {
         RTLD_DEFAULT => in_scope(name) == Some(genuine),
+        // musl would keep the error of a failed look for the landmark, and has no driver anyway.
+        RTLD_NEXT if !is_glibc() => false,
         // The driver must come next, and be in the caller's sight at all.
         RTLD_NEXT => {
             let (landmark, address) = driver::landmark(name);
@@ -143,6 +145,10 @@ fn finds(dlsym: Dlsym, handle: usize, name: &CStr, caller: usize, genuine: usize
         }
         _ => dlsym(handle, name.as_ptr()) == genuine,
     }
+}
+
+fn is_glibc() -> bool {
+    elf::next_definition(c"gnu_get_libc_version").is_some()
 }
 
 /// Before 2.36, which also brought `pidfd_getfd`, glibc shows hidden versions to `RTLD_NEXT`. There
@@ -156,7 +162,7 @@ fn would_find_our_export(name: &CStr, caller: usize) -> bool {
 /// What an object that was opened with `RTLD_LOCAL` finds among its own dependencies. Under musl,
 /// that is nothing.
 fn among_dependencies(dlsym: Dlsym, name: &CStr, caller: usize) -> Option<usize> {
-    elf::next_definition(c"gnu_get_libc_version")?;
+    is_glibc().then_some(())?;
     // The caller is running, so its path outlives this call.
     let path = elf::search(&mut |object| {
         object.holds(caller).then(|| object.path().as_ptr().expose_provenance())

@@ -52,7 +52,7 @@ impl Target {
             let _ = process::pidfd_send_signal(&self.pidfd, signal);
         }
         let status = child.try_wait().context("cannot wait for the command")?;
-        let code = status.and_then(|status| status.code().or(Some(128 + status.signal()?)));
+        let code = status.and_then(|status| status.code().or_else(|| Some(128 + status.signal()?)));
         Ok(code.map(|code| u8::try_from(code).unwrap_or(1)))
     }
 }

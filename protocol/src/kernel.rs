@@ -226,10 +226,13 @@ pub mod counter {
     pub const SIGNAL_FAILED: u32 = 6;
     /// A refusing gate could not read a call, and left it to be judged on return.
     pub const UNCHECKED: u32 = 7;
+    /// A refusing gate saw a call begin and not return. The kernel skips the return hooks of the
+    /// calls in flight whenever any program is attached to the same function, or detached.
+    pub const MISSED_RETURN: u32 = 8;
     pub const COUNT: u32 = 16;
 
     /// The counters that mean "something was missed", by the names that users see.
-    pub const GAPS: [(u32, &str); 7] = [
+    pub const GAPS: [(u32, &str); 8] = [
         (UNREADABLE, "unreadable"),
         (UNCHECKED, "unchecked"),
         (MAP_FULL, "map_full"),
@@ -237,5 +240,6 @@ pub mod counter {
         (UNKNOWN_PARENT, "unknown_parent"),
         (LONG_LIST, "long_list"),
         (SIGNAL_FAILED, "signal_failed"),
+        (MISSED_RETURN, "missed_return"),
     ];
 }

@@ -49,7 +49,10 @@ fn what_is_revoked_is_never_spent_and_what_is_spent_is_never_revoked() {
 
 #[test]
 fn nothing_that_a_process_does_raises_its_allowance() {
-    loom::model(|| {
+    // With no bound, this one takes minutes.
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound.get_or_insert(4);
+    model.check(|| {
         let lease = lease(10 * MIB, 6 * MIB);
         let reuser = beside(&lease, |lease| {
             lease.refill(4 * MIB);

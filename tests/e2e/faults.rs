@@ -63,7 +63,7 @@ fn a_lost_gpu_leaves_the_others_alone(world: &World) {
     let _fault = NvmlFault::set("lost 1");
     let notes = || serve.status()["notes"].to_string();
     wait_until("status says so", || notes().contains("NVML fails on GPU 1"));
-    assert_contains(&notes(), "GPU is lost");
+    assert_contains(&notes(), "fell off the bus");
     assert_eq!(puppet.fill(2 * MIB), GIB - CONTEXT);
     wait_until("the other GPU is read", || serve.tenant("job")["gpus"][0]["driver_bytes"] == GIB);
 
@@ -88,6 +88,15 @@ fn with_no_descriptors_left_nobody_gains_and_nothing_is_lost(world: &World) {
     assert_eq!(old.alloc(512 * MIB), Err(2));
     assert_eq!(new.start_cuda(0), 2);
     assert_contains(&serve.log(), "cannot accept a connection: Too many open files");
+
+    // Now it can take a connection, and nothing more.
+    let entry = |number: &u64| format!("/proc/{}/fd/{number}", serve.process.id());
+    let free = (0..).find(|number| std::fs::symlink_metadata(entry(number)).is_err());
+    set(Rlimit { current: free.map(|number| number + 1), maximum }).unwrap();
+    let asks_again = std::time::Instant::now();
+    while asks_again.elapsed().as_secs() < 3 {
+        assert_eq!(new.start_cuda(0), 2);
+    }
 
     set(before).unwrap();
     wait_until("it is served", || new.start_cuda(0) == 0);

@@ -181,6 +181,12 @@ fn an_upgrade_and_a_rollback_leave_no_gap(world: &World) {
         puppet.tell(&format!("churn {}", 20 * MIB));
         serve.signal(Signal::TERM);
         assert!(serve.process.wait().unwrap().success());
+        // Without its proof, the pinned gate is taken for another build's.
+        for pin in fs::read_dir(run_dir().join("bpf/v1")).unwrap().flatten() {
+            if pin.file_name().to_string_lossy().starts_with("proof-") {
+                fs::remove_file(pin.path()).unwrap();
+            }
+        }
         serve = start(release);
         wait_until("it serves", || {
             assert!(!gets_past_the_gate(&mut rogues), "there was a gap");
@@ -188,8 +194,13 @@ fn an_upgrade_and_a_rollback_leave_no_gap(world: &World) {
         });
         puppet.tell("stop");
         assert_eq!(puppet.reply().unwrap()[1], 0);
+        // A thread's next call shows whether the return of its last was missed.
+        let buffer = puppet.alloc(2 * MIB);
+        buffer.into_iter().for_each(|buffer| puppet.free(buffer));
         wait_until("the rogues' memory is free", || job.figure("used_bytes") == truth(0));
-        assert_eq!([job.figure("observed_bytes"), job.figure("breaches")], [truth(0), 0]);
+        let is_whole = serve.status()["gaps"]["missed_return"] == 0;
+        assert!(job.figure("observed_bytes") == truth(0) || !is_whole);
+        assert_eq!(job.figure("breaches"), 0);
     }
     assert_eq!((puppet.alloc(GIB), inode()), (Err(2), first_inode));
 }

@@ -36,7 +36,8 @@ pub fn lay_out(arguments: &[&str], folder: &Path) -> Result<()> {
     let messages =
         shell::read(cargo(&["build", "--message-format=json-render-diagnostics"]).args(arguments))?;
     for message in messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok()) {
-        if let Some(program) = message["executable"].as_str() {
+        let is_test = message["profile"]["test"] == true;
+        if let Some(program) = message["executable"].as_str().filter(|_| !is_test) {
             place(Path::new(program), &folder.join("bin"))?;
         }
         let library = message["out_dir"].as_str().map(|out| Path::new(out).join("libmemwarden.so"));

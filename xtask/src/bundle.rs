@@ -31,7 +31,7 @@ pub fn run(options: &Options) -> Result<()> {
         place(&shell::root().join(file), &folder)?;
     }
     place(&programs.join("bin/memwarden"), &folder.join("bin"))?;
-    shell::run(command("strip", &["--strip-debug"]).arg(folder.join("bin/memwarden")))?;
+    shell::run(command("strip", &["--strip-all"]).arg(folder.join("bin/memwarden")))?;
 
     place(&programs.join("lib/libmemwarden.so"), &folder.join("lib"))?;
     let mut compiler = command("cc", &["-shared", "-fPIC", "-O2", "-Wall", "-Wextra", "-o"]);

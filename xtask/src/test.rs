@@ -9,7 +9,8 @@ use crate::{build, fixtures};
 
 pub fn stage() -> Result<PathBuf> {
     let folder = shell::target().join("stage");
-    build::lay_out(&["--workspace", "--exclude", "xtask", "--bins", "--lib"], &folder)?;
+    // The tests turn on features of shared crates, so without them much would be built twice.
+    build::lay_out(&["--workspace", "--exclude", "xtask", "--bins", "--lib", "--tests"], &folder)?;
     Ok(folder)
 }
 

@@ -44,6 +44,10 @@ impl Monitor {
         if timeout(PEER_PATIENCE, socket.readable()).await.is_err() {
             return;
         }
+        // With too few, its page would be lost on the way, and it would seem to be in no tenant.
+        if let Err(cause) = socket.check_for_spare_descriptors() {
+            return socket.turn_away(&format!("the monitor has no descriptors left: {cause}"));
+        }
         let mut packet = vec![0; PACKET_BYTES];
         let Ok((length @ 1.., file)) = socket.receive(&mut packet).await else { return };
         if packet[0] == b'{' {

@@ -112,6 +112,11 @@ impl Socket {
         self.0.async_io(Interest::READABLE, receive).await
     }
 
+    /// Fails unless there are as many as it takes to place a peer.
+    pub fn check_for_spare_descriptors(&self) -> io::Result<()> {
+        (0..6).map(|_| self.0.get_ref().try_clone()).collect::<io::Result<Vec<_>>>().map(drop)
+    }
+
     /// Returns when a packet or the end has come.
     pub async fn readable(&self) {
         let _ = self.0.readable().await;

@@ -126,9 +126,10 @@ impl Cgroup {
         folder_of(pid).is_ok_and(|own| own.starts_with(&self.folder))
     }
 
+    /// In doubt, for want of descriptors say, it is.
     pub fn is_populated(&self) -> bool {
         let events = fs::read_to_string(self.folder.join("cgroup.events"));
-        events.is_ok_and(|events| events.contains("populated 1")) && self.exists()
+        !events.is_ok_and(|events| events.contains("populated 0")) && self.exists()
     }
 
     pub fn pids(&self) -> Vec<Pid> {

@@ -15,6 +15,11 @@ fn stat(pid: Pid) -> Option<Stat> {
     procfs::process::Process::new(pid.cast_signed()).ok()?.stat().ok()
 }
 
+/// Needs no descriptor.
+fn is_taken(pid: Pid) -> bool {
+    fs::metadata(format!("/proc/{pid}")).is_ok()
+}
+
 /// A process, told from later ones with its pid by its start time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Identity {
@@ -27,10 +32,14 @@ impl Identity {
         stat(pid).map(|stat| Self { pid, started: stat.starttime })
     }
 
-    /// A main thread that has exited is a zombie, although its process may live on.
+    /// In doubt, for want of descriptors say, it is.
     pub fn is_alive(self) -> bool {
-        stat(self.pid)
-            .is_some_and(|s| s.starttime == self.started && (s.state != 'Z' || s.num_threads > 1))
+        stat(self.pid).map_or_else(|| is_taken(self.pid), |stat| self.lives_in(&stat))
+    }
+
+    /// A main thread that has exited is a zombie, although its process may live on.
+    const fn lives_in(self, stat: &Stat) -> bool {
+        stat.starttime == self.started && (stat.state != 'Z' || stat.num_threads > 1)
     }
 }
 
@@ -101,7 +110,7 @@ impl Handle {
         let outcome = match self {
             Self::Pidfd(pidfd) => process::pidfd_send_signal(pidfd, signal),
             Self::Checked(identity) => process::Pid::from_raw(identity.pid.cast_signed())
-                .filter(|_| identity.is_alive())
+                .filter(|_| stat(identity.pid).is_some_and(|stat| identity.lives_in(&stat)))
                 .map_or(Ok(()), |pid| process::kill_process(pid, signal)),
         };
         if outcome == Err(Errno::SRCH) { Ok(()) } else { Ok(outcome?) }

@@ -5,7 +5,7 @@ use std::fs;
 use memwarden_tests::job::Job;
 use memwarden_tests::raw::{Params, RM_ALLOC, Raw};
 use memwarden_tests::serve::Serve;
-use memwarden_tests::{GIB, MIB, assert_contains, truth, wait_until};
+use memwarden_tests::{GIB, MIB, assert_contains, memwarden, output, truth, wait_until};
 use rustix::process::Signal;
 
 use super::calls::{Escape, Style};
@@ -25,6 +25,7 @@ pub fn cases() -> Vec<Case> {
         case!(a_long_export_is_left_to_nvml).under(&["trace"]),
         case!(a_full_map_is_left_to_nvml_and_then_collected).under(&["trace"]),
         case!(a_full_ring_loses_events_and_no_bytes).under(&["trace"]),
+        case!(returns_that_another_tracer_hides_leave_no_charge).under(REFUSING_GATES),
         case!(skipped_runs_leave_no_charge).under(&["trace"]),
         case!(a_preemptible_kernel_skips_runs_and_leaves_no_charge)
             .under(&["fmod-ret"])
@@ -77,17 +78,18 @@ fn a_client_older_than_its_tenant_is_left_to_nvml(world: &World) {
         ["used_bytes", "observed_bytes"].map(|name| gpu[name].as_u64())
     };
     old.alloc(128 * MIB).unwrap();
-    wait_until("NVML has both blocks", || figures() == [Some(384 * MIB), Some(0)]);
+    wait_until("NVML has both blocks", || figures() == [Some(384 * MIB), None]);
     assert_eq!(gap(&serve, "unknown_parent"), 1);
 
-    // What it takes under a new device is seen, and a free that eBPF cannot place takes nothing.
+    // eBPF sees what it takes under a new device, but a part is not shown as the whole.
+    let unseen_device = old.device;
     old.device = old.make(old.client, 0x80, None).unwrap();
     old.alloc(64 * MIB).unwrap();
     old.free(before);
-    wait_until("both are right", || figures() == [Some(192 * MIB), Some(64 * MIB)]);
-    let _ = old.alloc(GIB);
-    let _ = old.alloc(GIB);
-    assert!(truth(0) < 2 * GIB + 192 * MIB || old.puppet.words().is_none());
+    wait_until("the sum is right", || figures() == [Some(192 * MIB), None]);
+    old.device = unseen_device;
+    let _ = old.alloc(2 * GIB);
+    old.puppet.wait_for_death();
 }
 
 fn a_long_export_is_left_to_nvml(world: &World) {
@@ -151,6 +153,28 @@ fn a_full_ring_loses_events_and_no_bytes(world: &World) {
     assert_eq!([job.figure("observed_bytes"), truth(0)], [2 * GIB + 320 * MIB; 2]);
 }
 
+/// `doctor` attaches programs of its own, beside the monitor's.
+fn returns_that_another_tracer_hides_leave_no_charge(world: &World) {
+    let serve = world.serve();
+    let mut job = world.job("--gpu-memory 1G");
+    let mut puppets = [job.cuda(), job.cuda(), job.cuda()];
+    for puppet in &mut puppets {
+        puppet.tell(&format!("churn {}", 20 * MIB));
+    }
+    wait_until("a return is missed", || {
+        output(&mut memwarden("doctor"));
+        gap(&serve, "missed_return") > 0
+    });
+    for puppet in &mut puppets {
+        puppet.tell("stop");
+        assert_eq!(puppet.reply().unwrap()[1], 0);
+        puppet.call("cuDevicePrimaryCtxReset_v2 0");
+    }
+    wait_until("nothing is charged", || truth(0) + job.figure("observed_bytes") == 0);
+    let mut raw = Raw::new(job.rogue());
+    wait_until("nothing is reserved", || raw.alloc(super::CEILING).is_ok());
+}
+
 /// Processes free, close and die all at once, so that one is preempted inside the program while
 /// another needs it. Whatever the kernel skips then, no charge may stay.
 fn stampede(job: &mut Job) {
@@ -183,7 +207,7 @@ fn skipped_runs_leave_no_charge(world: &World) {
 
 fn a_preemptible_kernel_skips_runs_and_leaves_no_charge(world: &World) {
     let mut mount = std::process::Command::new("mount");
-    memwarden_tests::output(mount.args(["-t", "debugfs", "debug", "/sys/kernel/debug"]));
+    output(mount.args(["-t", "debugfs", "debug", "/sys/kernel/debug"]));
     fs::write("/sys/kernel/debug/sched/preempt", "full").unwrap();
     let serve = world.serve();
     let mut job = world.job("--gpu-memory 1G");

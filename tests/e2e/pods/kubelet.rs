@@ -107,9 +107,6 @@ fn the_charts_pod_limits_two_pods_and_is_replaced_under_them(_: &World) {
     shell("busybox ip address add 192.0.2.1/32 dev lo");
     // SAFETY: no other thread exists.
     unsafe { std::env::remove_var("MEMWARDEN_RUN_DIR") };
-    shell(
-        "(touch /var/log/kubelet; while sleep 20; do date; busybox top -bn1 | head -9 | cut -c -150; tail -qn 4 /var/log/containerd | cut -c -300; grep '^[EF]' /var/log/kubelet | tail -n 3 | cut -c -500; tail -n 8 /var/log/pods/*/*/*.log || true; done) >/dev/console 2>&1 &",
-    ); // DEBUG
     write(format!("{}/etc/ld.so.preload", image::ROOT), LISTED);
     containerd::start(&mut node);
     write("/run/kubelet.yaml", &format!("{KUBELET}containerRuntimeEndpoint: unix://{SOCKET}"));
@@ -138,7 +135,7 @@ fn the_charts_pod_limits_two_pods_and_is_replaced_under_them(_: &World) {
     );
     let check = || {
         let status = memwarden_tests::json(&mut memwarden("status --json"));
-        assert_eq!(status["gate"], "fmod-ret", "{status}");
+        assert_eq!(status["gate"], "lsm", "{status}");
         let tenants = status["tenants"].as_array().unwrap().iter();
         let found: Vec<_> = tenants
             .map(|it| {

@@ -1,20 +1,22 @@
-//! Attaches a gate's hooks and proves that they run.
+//! Loads and attaches a gate's hooks.
 //!
 //! aya has no `fmod_ret` programs, so the entry hook is relocated with `aya-obj` and loaded here.
 
 use std::collections::HashSet;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use anyhow::{Context, Result, bail, ensure};
-use aya::maps::{Array, Map};
+use aya::maps::Map;
 use aya::programs::{Program, ProgramError};
 use aya_obj::btf::BtfKind;
 use aya_obj::generated::{bpf_attach_type, bpf_prog_type};
-use memwarden_protocol::kernel::SelfTest;
 
 use super::hooks::Hooks;
-use super::{Loaded, OBJECT, Plain, sys};
+use super::pins::PROOF_PREFIX;
+use super::trials::Trials;
+use super::{Loaded, OBJECT, sys};
 use crate::gate::Gate;
 
 const ENTRY: &str = "gate_enter";
@@ -39,24 +41,43 @@ const FMOD_RET: [(&str, &str); 2] =
 impl Loaded {
     pub fn attach(&mut self, gate: Gate) -> Result<Hooks> {
         // The entry hooks go last, so that no reservation is made that nothing would settle.
-        let wanted = match gate {
+        let mut wanted = match gate {
             Gate::Lsm => [&COUNTING[..], &LSM].concat(),
             Gate::FmodRet => [&COUNTING[..], &FMOD_RET].concat(),
             _ => TRACE.into(),
         };
+        // A kernel may serve no 32-bit callers, or send them through the ordinary entry hook.
+        wanted.retain(|(_, hook)| !hook.contains("compat") || self.function(hook).is_ok());
+        if let Some(Ok(hooks)) = gate.refuses().then(|| self.keep(gate, &wanted)) {
+            return Ok(hooks);
+        }
         let mut hooks = Hooks::default();
         for (name, hook) in wanted {
-            // A kernel may serve no 32-bit callers, or send them through the ordinary entry hook.
-            if hook.contains("compat") && self.function(hook).is_err() {
-                continue;
-            }
             let program =
                 if name == ENTRY { self.load_entry(gate, hook) } else { self.load(name, hook) };
             hooks.programs.push((hook, program.with_context(|| format!("cannot hook {hook}"))?));
         }
+        let Some(Map::Array(map)) = self.ebpf.map("SELF_TEST") else { bail!("no SELF_TEST map") };
+        let map = map.fd().as_fd().try_clone_to_owned()?;
+        let mut trials = Trials::new(&self.control, map.try_clone()?)?;
+        // An inactive LSM is found out before any return hook disturbs a gate that is running.
+        if let Some((hook, entry)) = hooks.programs.iter().find(|(hook, _)| *hook == LSM[0].1) {
+            let _link = sys::link(entry.as_fd()).with_context(|| format!("cannot hook {hook}"))?;
+            trials.prove_refusal(gate)?;
+        }
         hooks.attach()?;
-        self.prove(gate)?;
+        trials.prove(gate)?;
+        hooks.proof = gate.refuses().then(|| (proof_name(gate), map));
         Ok(hooks)
+    }
+
+    /// Takes over the pinned gate if it is this very one. Attaching anew would cost the calls in
+    /// flight their returns.
+    fn keep(&self, gate: Gate, wanted: &[(&str, &'static str)]) -> Result<Hooks> {
+        let folder = self.pins.as_ref().context("nothing is pinned")?;
+        let map = sys::open_pinned(&folder.join(proof_name(gate)))?;
+        Trials::new(&self.control, map)?.prove(gate)?;
+        Hooks::pinned_in(folder, &wanted.iter().map(|(_, hook)| *hook).collect::<Vec<_>>())
     }
 
     fn function(&self, name: &str) -> Result<u32> {
@@ -104,31 +125,11 @@ impl Loaded {
         sys::load(kind, self.function(hook)?, (ENTRY, &function.instructions, &program.license))
             .map_err(|(error, log)| refusal(&error, &log))
     }
+}
 
-    /// An attachment that succeeds proves nothing: an inactive BPF LSM takes programs and never
-    /// runs them. So the monitor frees a handle of no client, once to be seen and once to be refused.
-    fn prove(&mut self, gate: Gate) -> Result<()> {
-        let mut random = [0; 4];
-        rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::INSECURE)?;
-        let handle = u32::from_ne_bytes(random) | 1;
-        let mut map = Array::<_, Plain<SelfTest>>::try_from(
-            self.ebpf.map_mut("SELF_TEST").context("no SELF_TEST map")?,
-        )?;
-        let mut trial = |refuse| -> Result<_> {
-            map.set(0, Plain(SelfTest { handle, refuse, returns: 0 }), 0)?;
-            let outcome = self.control.free_nothing(handle);
-            let returns = map.get(&0, 0)?.0.returns;
-            map.set(0, Plain(SelfTest::default()), 0)?;
-            Ok((outcome.err().and_then(|error| error.raw_os_error()), returns))
-        };
-        ensure!(trial(0)?.1 > 0, "its hooks attach but did not see a test call");
-        ensure!(
-            gate == Gate::Trace || trial(1)?.0 == Some(libc::ENOMEM),
-            "its hook attaches but did not refuse a test call{}",
-            if gate == Gate::Lsm { ", as when the BPF LSM is not active" } else { "" }
-        );
-        Ok(())
-    }
+fn proof_name(gate: Gate) -> String {
+    let build = BuildHasherDefault::<DefaultHasher>::new().hash_one(OBJECT);
+    format!("{PROOF_PREFIX}{gate}-{build:x}")
 }
 
 fn refusal(error: &io::Error, verifier_log: &str) -> anyhow::Error {

@@ -1,11 +1,12 @@
 //! A gate's programs, and the links that keep them attached.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::{pins, sys};
+use super::pins::{self, LINK_PREFIX, PROGRAM_PREFIX};
+use super::sys;
 
 #[derive(Default)]
 pub struct Hooks {
@@ -13,10 +14,22 @@ pub struct Hooks {
     pub(super) programs: Vec<(&'static str, OwnedFd)>,
     /// A hook is detached when its link closes, unless that is pinned.
     links: Vec<(&'static str, OwnedFd)>,
+    /// The name and the map by which the next monitor can prove these very programs, and keep them.
+    pub(super) proof: Option<(String, OwnedFd)>,
     pins: Option<PathBuf>,
 }
 
 impl Hooks {
+    /// Those that an earlier monitor has left attached.
+    pub(super) fn pinned_in(folder: &Path, hooks: &[&'static str]) -> Result<Self> {
+        let open = |prefix: &str| -> Result<_> {
+            let one = |hook| Ok((hook, sys::open_pinned(&folder.join(format!("{prefix}{hook}")))?));
+            hooks.iter().copied().map(one).collect()
+        };
+        let (programs, links) = (open(PROGRAM_PREFIX)?, open(LINK_PREFIX)?);
+        Ok(Self { programs, links, proof: None, pins: Some(folder.to_owned()) })
+    }
+
     pub(super) fn are_attached(&self) -> bool {
         !self.links.is_empty()
     }
@@ -40,12 +53,19 @@ impl Hooks {
 
     /// From now on the links in this folder are these.
     pub(super) fn pin_in(&mut self, folder: PathBuf) -> Result<()> {
-        self.pins = Some(folder);
-        self.pin()
+        if self.pins.replace(folder).is_some() { Ok(()) } else { self.pin() }
     }
 
     fn pin(&self) -> Result<()> {
-        self.pins.as_ref().map_or(Ok(()), |folder| pins::replace_links(folder, &self.links))
+        let Some(folder) = &self.pins else { return Ok(()) };
+        let programs = self.programs.iter().filter(|_| self.proof.is_some());
+        let links = self.links.iter().map(|link| (LINK_PREFIX, link));
+        let parts: Vec<_> = links
+            .chain(programs.map(|program| (PROGRAM_PREFIX, program)))
+            .map(|(prefix, (hook, part))| (format!("{prefix}{hook}"), part.as_fd()))
+            .chain(self.proof.iter().map(|(name, map)| (name.clone(), map.as_fd())))
+            .collect();
+        pins::replace_gate(folder, &parts)
     }
 
     pub(super) fn skipped_runs(&self) -> u64 {

@@ -7,10 +7,11 @@ mod offsets;
 pub mod pins;
 mod repair;
 mod sys;
+mod trials;
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use aya::maps::{Array, MapData, RingBuf};
@@ -57,6 +58,7 @@ pub struct Loaded {
     config: Config,
     /// The device instance of each GPU.
     instances: Vec<u32>,
+    pins: Option<PathBuf>,
 }
 
 impl Loaded {
@@ -100,11 +102,11 @@ impl Loaded {
             "the pinned maps are of another pid namespace; run `memwarden uninstall` first"
         );
         configs.set(0, Plain(config), 0)?;
-        Ok(Self { ebpf, btf, control, config, instances })
+        Ok(Self { ebpf, btf, control, config, instances, pins: pins.map(Path::to_owned) })
     }
 
     /// Keeps the hooks of a gate that [`Loaded::attach`] has proved.
-    pub fn start(mut self, gate: Gate, hooks: Hooks, pins: Option<&Path>) -> Result<Kernel> {
+    pub fn start(mut self, gate: Gate, hooks: Hooks) -> Result<Kernel> {
         let repair = self.load("repair", "")?;
         let mut take =
             |name: &str| self.ebpf.take_map(name).with_context(|| format!("no {name} map"));
@@ -123,8 +125,8 @@ impl Loaded {
             collector: Some(Collector::new(take("OBJECTS")?, take("MEMORY")?, take("PAYERS")?)?),
             written: HashMap::new(),
         };
-        if let Some(pins) = pins {
-            kernel.hooks.pin_in(pins.to_owned())?;
+        if let Some(pins) = self.pins {
+            kernel.hooks.pin_in(pins)?;
         }
         Ok(kernel)
     }
@@ -240,9 +242,7 @@ impl Kernel {
             }
         }
         if self.gate.refuses() {
-            if self.has_skipped_runs() {
-                self.repairs.release_stale_reservations();
-            }
+            self.look_for_skipped_runs();
         } else if self.hooks.are_attached() && self.tenants.keys().next().is_none() {
             // The `trace` gate slows every system call on the node, so it goes with the last tenant.
             if let Err(cause) = self.hooks.detach() {

@@ -1,7 +1,7 @@
 //! Where the maps and links are pinned, so that the kernel goes on while the monitor is down.
 
 use std::fs;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -13,7 +13,10 @@ use super::{attach, sys};
 use crate::run_dir::RunDir;
 
 const SYSTEM_MOUNT: &str = "/sys/fs/bpf";
-const LINK_PREFIX: &str = "link-";
+pub const LINK_PREFIX: &str = "link-";
+pub const PROGRAM_PREFIX: &str = "program-";
+/// The self-test's map, named for the gate and the build. It is there only while all the rest is.
+pub const PROOF_PREFIX: &str = "proof-";
 
 fn is_bpf_mount(path: &Path) -> bool {
     rustix::fs::statfs(path).is_ok_and(|found| found.f_type == libc::BPF_FS_MAGIC)
@@ -43,26 +46,25 @@ pub fn prepare(run_dir: &RunDir) -> Result<PathBuf> {
     Ok(folder)
 }
 
-/// Pins links that are attached already, and only then lets the old ones go, so there is no gap.
-pub fn replace_links(folder: &Path, links: &[(&str, OwnedFd)]) -> Result<()> {
-    let mut kept = Vec::new();
-    for (hook, link) in links {
-        let (fresh, path) =
-            (folder.join(format!("{LINK_PREFIX}new")), folder.join(format!("{LINK_PREFIX}{hook}")));
+/// Pins a gate that is attached already, in order, and only then lets the old one go, so there is
+/// no gap. Each name starts with one of the prefixes.
+pub fn replace_gate(folder: &Path, parts: &[(String, BorrowedFd<'_>)]) -> Result<()> {
+    let remove_where = |is_old: &dyn Fn(&str) -> bool| {
+        let entries = fs::read_dir(folder)?.flatten();
+        let mut old = entries.filter(|entry| is_old(&entry.file_name().to_string_lossy()));
+        old.try_for_each(|entry| fs::remove_file(entry.path()))
+    };
+    remove_where(&|name| name.starts_with(PROOF_PREFIX))?;
+    let fresh = folder.join(format!("{LINK_PREFIX}new"));
+    for (name, part) in parts {
         let _ = fs::remove_file(&fresh);
-        sys::pin(link.as_fd(), &fresh)
-            .with_context(|| format!("cannot pin {}", fresh.display()))?;
-        fs::rename(fresh, &path)?;
-        kept.push(path);
+        sys::pin(*part, &fresh).with_context(|| format!("cannot pin {}", fresh.display()))?;
+        fs::rename(&fresh, folder.join(name))?;
     }
-    for entry in fs::read_dir(folder)?.flatten() {
-        if entry.file_name().to_string_lossy().starts_with(LINK_PREFIX)
-            && !kept.contains(&entry.path())
-        {
-            fs::remove_file(entry.path())?;
-        }
-    }
-    Ok(())
+    Ok(remove_where(&|name| {
+        [LINK_PREFIX, PROGRAM_PREFIX].iter().any(|prefix| name.starts_with(prefix))
+            && parts.iter().all(|(kept, _)| kept != name)
+    })?)
 }
 
 /// Unpins everything. Returns whether there was anything.

@@ -1,13 +1,14 @@
 //! Mends the count after the kernel has skipped a program.
 //!
 //! A preemptible kernel does not start a program on a CPU where another task was preempted inside
-//! it. A skipped allocation is made good from NVML. A skipped free would be charged for ever, so
-//! what NVML contradicts is dropped here, and NVML counts the rest of that process's memory.
+//! it, and any kernel skips return hooks now and then: see [`counter::MISSED_RETURN`]. A skipped
+//! allocation is made good from NVML. A skipped free would be charged for ever, so what NVML
+//! contradicts is dropped here, and NVML counts the rest of that process's memory.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
 
-use memwarden_protocol::kernel::{Memory, process_owner, repair};
+use memwarden_protocol::kernel::{Memory, counter, process_owner, repair};
 
 use super::{Kernel, Plain, Table, sys};
 use crate::ledger::{Gpu, Pid};
@@ -18,7 +19,8 @@ pub(super) struct Repairs {
     is_needed: bool,
     /// eBPF's and NVML's figures at the last reading, where eBPF's was the larger.
     suspects: HashMap<(Pid, Gpu), (u64, u64)>,
-    in_flight: HashSet<(u64, Memory)>,
+    /// Each thread's call, and for how many rounds of chores it has stood.
+    in_flight: HashMap<(u64, Memory), u32>,
 }
 
 impl Repairs {
@@ -33,23 +35,25 @@ impl Repairs {
         }
     }
 
-    /// Releases the reservations that have stood since the last call. One whose call is merely slow
-    /// is charged when that returns.
-    pub(super) fn release_stale_reservations(&mut self) {
-        let entries = self.reserved.iter().flatten();
-        let in_flight: HashSet<_> =
-            entries.map(|(Plain(key), Plain(memory))| (key, memory)).collect();
-        for (thread, _) in in_flight.intersection(&self.in_flight) {
+    /// A call that is merely slow is charged when it returns.
+    fn give_up_on_stale_calls(&mut self) {
+        let most_rounds = if self.is_needed { 1 } else { 10 };
+        let aged = |(Plain(thread), Plain(memory))| {
+            ((thread, memory), self.in_flight.get(&(thread, memory)).map_or(0, |age| age + 1))
+        };
+        self.in_flight = self.reserved.iter().flatten().map(aged).collect();
+        for ((thread, _), _) in self.in_flight.iter().filter(|(_, age)| **age >= most_rounds) {
             self.run(repair::RESERVATION, *thread);
         }
-        self.in_flight = in_flight;
     }
 }
 
 impl Kernel {
-    pub(super) fn has_skipped_runs(&mut self) -> bool {
-        self.repairs.is_needed = self.repairs.is_needed || self.hooks.skipped_runs() > 0;
-        self.repairs.is_needed
+    pub(super) fn look_for_skipped_runs(&mut self) {
+        self.repairs.give_up_on_stale_calls();
+        self.repairs.is_needed = self.repairs.is_needed
+            || self.hooks.skipped_runs() > 0
+            || self.counters.get(&counter::MISSED_RETURN, 0).is_ok_and(|count| count > 0);
     }
 
     /// Takes each figure of NVML's for a process. A figure may lag, so one for a living process has

@@ -44,11 +44,18 @@ pub fn link(program: BorrowedFd<'_>) -> io::Result<OwnedFd> {
     bpf_descriptor(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, attributes)
 }
 
-pub fn pin(link: BorrowedFd<'_>, path: &Path) -> io::Result<()> {
+pub fn open_pinned(path: &Path) -> io::Result<OwnedFd> {
     let path = CString::new(path.as_os_str().as_bytes())?;
     let mut attributes = no_attributes();
     attributes.__bindgen_anon_4.pathname = path.as_ptr() as u64;
-    attributes.__bindgen_anon_4.bpf_fd = link.as_raw_fd().cast_unsigned();
+    bpf_descriptor(bpf_cmd::BPF_OBJ_GET, attributes)
+}
+
+pub fn pin(object: BorrowedFd<'_>, path: &Path) -> io::Result<()> {
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    let mut attributes = no_attributes();
+    attributes.__bindgen_anon_4.pathname = path.as_ptr() as u64;
+    attributes.__bindgen_anon_4.bpf_fd = object.as_raw_fd().cast_unsigned();
     bpf(bpf_cmd::BPF_OBJ_PIN, attributes).map(drop)
 }
 
