@@ -68,6 +68,8 @@ pub struct Slot {
     /// Set by the monitor while its last answer to a query holds, unless the process's own count
     /// or the card's free memory has changed since.
     pub answer_stands: AtomicU64,
+    /// Contexts in the making, from before the first request to after the last.
+    pub making: AtomicU64,
 }
 
 impl Slot {
@@ -98,7 +100,7 @@ mod tests {
     fn version_1_keeps_its_layout() {
         assert_eq!((offset_of!(Page, slots), size_of::<Slot>()), (128, 128));
         assert_eq!((offset_of!(Slot, lease), offset_of!(Slot, contexts)), (16, 80));
-        assert_eq!(offset_of!(Slot, answer_stands), 88);
+        assert_eq!((offset_of!(Slot, answer_stands), offset_of!(Slot, making)), (88, 96));
         assert!(size_of::<Page>() <= BYTES);
     }
 }

@@ -19,6 +19,7 @@ pub fn cases() -> Vec<Case> {
         case!(an_nvml_that_fails_or_hangs_is_named_and_the_limit_is_exact).under(EVERY_GATE),
         case!(a_lost_gpu_leaves_the_others_alone).simulating("--gpu 8G --gpu 8G"),
         case!(with_no_descriptors_left_nobody_gains_and_nothing_is_lost).under(SIGNALLING_GATES),
+        case!(a_greeting_from_the_dead_holds_nothing).under(&["trace"]),
         case!(a_reused_pid_inherits_nothing)
             .under(SIGNALLING_GATES)
             .without_simulator()
@@ -102,6 +103,25 @@ fn with_no_descriptors_left_nobody_gains_and_nothing_is_lost(world: &World) {
     wait_until("it is served", || new.start_cuda(0) == 0);
     assert_eq!(new.fill(2 * MIB), 512 * MIB - 2 * CONTEXT);
     assert_eq!(idle.cuda().info()[1], GIB);
+}
+
+fn a_greeting_from_the_dead_holds_nothing(world: &World) {
+    let serve = world.serve();
+    let mut job = world.job("--name job --gpu-memory 1G");
+    let mut puppet = job.cuda();
+    puppet.alloc(512 * MIB).unwrap();
+    drop(serve);
+    // The new monitor knows the process, which has yet to connect.
+    let serve = world.serve();
+    serve.signal(Signal::STOP);
+    puppet.tell(&format!("call cuMemAlloc_v2 @ {}", 256 * MIB));
+    let call = || std::fs::read_to_string(format!("/proc/{}/syscall", puppet.pid)).unwrap();
+    wait_until("it polls for the answer", || call().starts_with("7 "));
+    puppet.kill();
+    job.wait_for(&puppet);
+    serve.signal(Signal::CONT);
+    wait_until("nothing is held", || job.figure("used_bytes") == 0);
+    assert_eq!(job.cuda().fill(2 * MIB), GIB - CONTEXT);
 }
 
 /// Runs again in a pid namespace of its own, where it may choose the next pid.

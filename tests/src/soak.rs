@@ -13,7 +13,7 @@ use serde_json::Value;
 use crate::job::Job;
 use crate::puppet::Puppet;
 use crate::serve::Serve;
-use crate::{CONTEXT, GIB, MIB, OUT_OF_MEMORY, simulator, wait_until};
+use crate::{CONTEXT, GIB, MIB, OUT_OF_MEMORY, PATIENCE, simulator};
 
 /// The simulator's options. No card can fill up, so every refusal is memwarden's.
 pub const SIMULATOR: &str = "--gpu 80G --gpu 80G --gpu 80G";
@@ -243,10 +243,15 @@ impl Soak {
                     && (found["gate"] == "poll" || found["observed_bytes"] == *held)
             })
         };
-        wait_until(&format!("the counts are the simulator's: {truth:?}"), || {
+        let started = Instant::now();
+        loop {
             let status = self.serve.status();
             let tenants = status["tenants"].as_array().unwrap();
-            tenants.len() == self.jobs.len() && tenants.iter().enumerate().all(agrees)
-        });
+            assert_eq!(tenants.len(), self.jobs.len(), "{status}");
+            let Some((_, drifted)) = tenants.iter().enumerate().find(|it| !agrees(*it)) else {
+                return;
+            };
+            assert!(started.elapsed() < PATIENCE, "a drift from {truth:?}: {drifted:#}");
+        }
     }
 }

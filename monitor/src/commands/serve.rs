@@ -30,7 +30,8 @@ struct Service<'a> {
 
 pub fn serve(flags: &ServeOptions) -> Result<()> {
     let config = flags.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
-    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
+    let log =
+        tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).with_ansi(false);
     if config.log_as_json() {
         log.json().flatten_event(true).log_internal_errors(false).init();
     } else {

@@ -103,6 +103,9 @@ impl Ledger {
         gpu: Gpu,
         own_limit: Option<u64>,
     ) -> Result<(), Shortfall> {
+        if let Some(holding) = self.holding_mut(pid, gpu) {
+            holding.limit_creating(holding.page().making.saturating_sub(1));
+        }
         let home = self.process(pid).and_then(|process| self.tenant(process.tenant));
         let bytes = home
             .and_then(|tenant| tenant.budgets.get(gpu))

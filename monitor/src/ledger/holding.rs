@@ -21,6 +21,7 @@ pub struct Report {
     pub handed: u64,
     pub high: u64,
     pub contexts: u64,
+    pub making: u64,
 }
 
 #[derive(Debug, Default)]
@@ -69,8 +70,23 @@ impl Holding {
         self.driver.overhead.hand_over(handed);
         self.report = Some(report);
         self.has_context |= report.contexts > 0;
+        self.limit_creating(report.making);
         self.crest = self.crest.max(report.high.saturating_add(self.steady()));
         self.trough = self.trough.min(self.sure());
+    }
+
+    /// A request that the process has given up on may be granted late, and nothing would end it.
+    pub(super) fn limit_creating(&mut self, most: u64) {
+        self.creating = self.creating.filter(|_| most > 0).map(|creating| {
+            if creating.count <= most {
+                return creating;
+            }
+            Creating {
+                count: most,
+                reserved: creating.reserved / creating.count * most,
+                ..creating
+            }
+        });
     }
 
     /// Takes in eBPF's figure, read between `mark` and the moment when the page showed `begun`.
@@ -128,7 +144,7 @@ impl Holding {
         self.report.is_some()
     }
 
-    fn page(&self) -> Report {
+    pub(super) fn page(&self) -> Report {
         self.report.unwrap_or_default()
     }
 

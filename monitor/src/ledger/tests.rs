@@ -22,6 +22,7 @@ struct Real {
     /// Contexts, modules, and all that a process with no preload holds.
     hidden: u64,
     contexts: u64,
+    making: u64,
 }
 
 impl Real {
@@ -71,7 +72,14 @@ impl World {
             let (holding, held) = (self.ledger.holding_mut(*pid, 0).unwrap(), real.held());
             if real.preloaded {
                 let (balance, contexts) = (real.lease.balance(), real.contexts);
-                holding.take_report(Report { balance, held, contexts, ..Report::default() });
+                let making = real.making;
+                holding.take_report(Report {
+                    balance,
+                    held,
+                    contexts,
+                    making,
+                    ..Report::default()
+                });
             }
             if self.has_ebpf {
                 holding.take_observed(Mark { ended: 0, held }, real.footprint(), 0);
@@ -116,9 +124,11 @@ impl World {
     }
 
     fn begin_context(&mut self, pid: Pid) -> bool {
-        self.real(pid, true);
+        self.real(pid, true).making = 1;
         self.revoke();
-        self.ledger.begin_context(pid, 0, None).is_ok()
+        let is_granted = self.ledger.begin_context(pid, 0, None).is_ok();
+        self.real(pid, true).making = is_granted.into();
+        is_granted
     }
 
     fn finish_context(&mut self, pid: Pid, bytes: u64) -> bool {
@@ -131,6 +141,7 @@ impl World {
             self.real(pid, true).hidden -= bytes;
             self.ledger.end_context(pid, 0);
         }
+        self.real(pid, true).making = 0;
         self.poll();
         kept
     }
@@ -257,6 +268,16 @@ fn contexts_of_unknown_size_start_together_and_are_settled_afterwards() {
     let mut world = World::new([1024, 1024], true);
     assert!([0, 2, 4].iter().all(|pid| world.begin_context(*pid)));
     assert_eq!([4, 2, 0].map(|pid| world.finish_context(pid, 400 * MIB)), [true, true, false]);
+}
+
+#[test]
+fn a_context_that_is_granted_too_late_keeps_no_room() {
+    let mut world = World::new([1024, 1024], true);
+    assert!(world.context(0, 400 * MIB));
+    // The process gives up on each answer, and asks again.
+    assert!(world.begin_context(2) && world.begin_context(2));
+    world.real(2, true).making = 0;
+    assert!(world.allocate(0, 624 * MIB));
 }
 
 #[test]

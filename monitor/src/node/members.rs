@@ -136,6 +136,10 @@ impl Node {
 
     /// Takes a member's page: the one that it has sent, or else the one in its address space.
     pub(super) fn attach_page(&mut self, pid: Pid, file: Option<OwnedFd>) -> Result<()> {
+        // A greeting can outlive its sender, and nothing would end that page's lease.
+        if !self.ledger.process(pid).is_some_and(|process| process.alive) {
+            return Ok(());
+        }
         let before = self.members.get(&pid).and_then(|member| member.page.as_ref());
         let page = match file {
             Some(file) => SharedPage::map(file)?,

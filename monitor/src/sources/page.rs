@@ -98,6 +98,7 @@ pub fn report(slot: &Slot) -> Report {
         pooled: slot.pooled.load(SeqCst),
         high: slot.high.swap(0, SeqCst),
         contexts: slot.contexts.load(SeqCst),
+        making: slot.making.load(SeqCst),
     }
 }
 

@@ -20,8 +20,15 @@ pub enum Sort {
     Green,
 }
 
-/// Asks, creates, and asks again now that the size is known.
 fn admit(call: &Call, gpu: &Gpu, out: Out<Handle>, sort: Sort) -> Outcome {
+    gpu.slot.making.fetch_add(1, SeqCst);
+    let outcome = make(call, gpu, out, sort);
+    gpu.slot.making.fetch_sub(1, SeqCst);
+    outcome
+}
+
+/// Asks, creates, and asks again now that the size is known.
+fn make(call: &Call, gpu: &Gpu, out: Out<Handle>, sort: Sort) -> Outcome {
     if !gpu.ask(Kind::CONTEXT_BEGIN, 0) {
         return Err(Stop::REFUSED);
     }

@@ -193,7 +193,9 @@ assert kept.max() == 2";
         end.0.lines().filter(|line| line.contains("at::TensorIteratorBase::serial_for_each"));
     let filled = Stacks(filled.collect::<Vec<_>>().join("\n"));
     filled.assert_mib(&[("host", 256)]);
-    let by_workers =
-        filled.0.lines().filter(|line| !line.contains("fill_kernel(") && line.contains("gomp"));
+    let by_workers = filled
+        .0
+        .lines()
+        .filter(|line| !line.contains("Py_BytesMain") && line.to_lowercase().contains("gomp"));
     assert!(by_workers.count() > 0, "{}", filled.0);
 }

@@ -32,10 +32,9 @@ fn the_top_list_names_the_leak_and_its_line(_: &World) {
         let row = list.lines().find(|row| row.contains(site)).unwrap_or_else(|| panic!("{list}"));
         row.split_whitespace().filter_map(|word| word.parse().ok()).collect()
     };
-    assert!(
-        figures("< leak_buffer < serve_request").iter().all(|mib| (mib - 64.0).abs() < 5.0),
-        "{list}"
-    );
+    // `malloc` is the first to write to some of the pages.
+    let (filled, headed) = (figures("< leak_buffer < serve_request"), figures(": leak_buffer ("));
+    assert!(matches!(filled[1] + headed[1], 61.0..67.0), "{list}");
     assert!(matches!(figures("< spike <")[..], [95.0..105.0, 0.0]), "{list}");
     assert_contains(
         &list,
@@ -51,7 +50,8 @@ fn the_flame_graph_and_the_pprof_file_agree_with_the_stacks(_: &World) {
     let profile = Profile::of("-o out.svg -o out.pb.gz -- ./<a&b;\u{1b} planted");
     for (kind, stacks) in [("resident_end", profile.end), ("resident_peak", profile.peak)] {
         let mut pprof = Command::new(fixture("pprof/pprof"));
-        pprof.args(["-top", "-symbolize=none", "-unit=byte", "-sample_index", kind, "out.pb.gz"]);
+        pprof.args(["-top", "-nodefraction=0", "-symbolize=none", "-unit=byte"]);
+        pprof.args(["-sample_index", kind, "out.pb.gz"]);
         let table = output(&mut pprof);
         for name in ["<a&b__", "leak_buffer", "spike"] {
             let row = table.lines().find(|row| row.ends_with(&format!(" {name}")));

@@ -127,7 +127,8 @@ fn the_loader_answers_alike_on_glibc_2_17(_: &World) {
 
 /// NVIDIA has no driver for musl, so it need only be harmless there.
 fn the_loader_answers_alike_on_musl(_: &World) {
-    loader_corpus("musl-gcc", "", false);
+    // Its `dlopen` searches the program's path, and not the caller's.
+    loader_corpus("musl-gcc", "-Wl,-rpath,$ORIGIN/inner", false);
 }
 
 fn ordinary_programs_run_alike(_: &World) {

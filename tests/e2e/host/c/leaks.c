@@ -2,6 +2,7 @@
 #include "support.h"
 
 #include <dlfcn.h>
+#include <malloc.h>
 #include <signal.h>
 
 #define SITE __attribute__((noipa)) static
@@ -12,7 +13,9 @@ static void *volatile sink;
 static inline __attribute__((always_inline)) char *fill(char *memory, size_t length) {
     CHECK(memory && memory != MAP_FAILED);
     sink = memory;
-    sink = memset(memory, 1, length);
+    memset(memory, 1, length);
+    /* Or the compiler drops a write to memory that is freed next. */
+    __asm__ volatile("" : : "r"(memory) : "memory");
     return memory;
 }
 
@@ -31,6 +34,8 @@ SITE void serve_request(int number) {
 
 /* 64 MiB in buffers and 32 MiB in chunks of 64 bytes stay. The peak has 100 MiB more. */
 static void planted(void) {
+    /* Else the leak would get the pages that use_and_free has touched, and they would stay that one's. */
+    mallopt(M_MMAP_THRESHOLD, 128 << 10);
     for (int i = 0; i < 1024; i++) serve_request(i);
     for (int i = 0; i < 1024; i++) leak_nodes();
     spike();
