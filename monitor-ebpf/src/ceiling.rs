@@ -5,8 +5,8 @@ use memwarden_nvidia_abi::{Call, Effect, Layout, Moment, rm, uvm};
 use memwarden_protocol::kernel::{Event, MAX_NESTING, Memory, Object, Scope, counter};
 
 use crate::maps::{
-    BOUNDS, CONFIG, MEMORY, RESERVED, USAGE, add, bump, emit, entry, entry_or, payers, self_test,
-    swap,
+    BOUNDS, CONFIG, MEMORY, RESERVED, USAGE, add, bump, emit, entry, entry_or, monitor_is_away,
+    payers, self_test, swap,
 };
 use crate::task::{self, User};
 use crate::{low, objects, usage};
@@ -104,7 +104,8 @@ extern "C" fn release(thread: u64) -> u32 {
 }
 
 /// Adds `amount` to each payer's claims. Returns a tenant whose ceiling `memory` would pass, or zero
-/// if there is none or the process was admitted that much.
+/// if there is none or the process was admitted that much. An admission holds only while the monitor
+/// is there to take it back, or it would come on top of a sibling that has filled the ceiling.
 ///
 /// Each verdict rests on what the atomic add found, so of racing calls exactly those that fit win.
 #[inline(never)]
@@ -122,7 +123,7 @@ fn claim(memory: &Memory, amount: u64) -> u64 {
             full = scope.owner;
         }
     }
-    if is_admitted { 0 } else { full }
+    if full != 0 && is_admitted && !monitor_is_away() { 0 } else { full }
 }
 
 /// Runs after the memory with this key was charged. The entry hook has passed up to `allowed` bytes.

@@ -129,6 +129,7 @@ pub fn repair(context: RawTracePointContext) -> i32 {
         repair::DEAD_PROCESS => Sweep::doubting(low(subject), 0, u32::MAX).run(),
         repair::MEMORY => Sweep::removing(Select::Memory, subject, 0, 0).run(),
         repair::RESERVATION => ceiling::give_up_on(subject),
+        repair::PULSE => maps::note_pulse(),
         _ => {}
     }
     0

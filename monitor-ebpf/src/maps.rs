@@ -3,6 +3,7 @@
 use core::intrinsics::{AtomicOrdering, atomic_cxchg, atomic_xadd, atomic_xchg};
 
 use aya_ebpf::bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST, BPF_RB_AVAIL_DATA};
+use aya_ebpf::helpers::bpf_ktime_get_ns;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, RingBuf};
 use memwarden_protocol::kernel::{
@@ -108,6 +109,23 @@ pub fn replace(target: &mut u64, expected: u64, value: u64) -> bool {
 pub fn bump(index: u32) -> u64 {
     // SAFETY: an array's entries live as long as the map.
     COUNTERS.get_ptr_mut(index).map_or(0, |count| add(unsafe { &mut *count }, 1) + 1)
+}
+
+#[inline(always)]
+pub fn note_pulse() {
+    // SAFETY: an array's entries live as long as the map, and the helper has no precondition.
+    COUNTERS.get_ptr_mut(counter::PULSE).map(|last| unsafe { *last = bpf_ktime_get_ns() });
+}
+
+/// True before a preload, which waits 5 s, leaves its decisions to the gate.
+#[inline(always)]
+pub fn monitor_is_away() -> bool {
+    const SILENCE_NS: i64 = 3_000_000_000;
+    // SAFETY: the helper has no precondition.
+    let now = unsafe { bpf_ktime_get_ns() };
+    COUNTERS
+        .get(counter::PULSE)
+        .is_some_and(|last| now.wrapping_sub(*last).cast_signed() > SILENCE_NS)
 }
 
 #[inline(always)]

@@ -208,6 +208,8 @@ pub mod repair {
     pub const MEMORY: u64 = 2;
     /// Gives back what is reserved under a key of `RESERVED`.
     pub const RESERVATION: u64 = 3;
+    /// Notes that the monitor lives.
+    pub const PULSE: u64 = 4;
 }
 
 /// The indices of the `COUNTERS` map.
@@ -229,6 +231,8 @@ pub mod counter {
     /// A refusing gate saw a call begin and not return. The kernel skips the return hooks of the
     /// calls in flight whenever any program is attached to the same function, or detached.
     pub const MISSED_RETURN: u32 = 8;
+    /// When the monitor's pulse was last felt, in the kernel's nanoseconds.
+    pub const PULSE: u32 = 9;
     pub const COUNT: u32 = 16;
 
     /// The counters that mean "something was missed", by the names that users see.

@@ -25,7 +25,9 @@ pub fn cases() -> Vec<Case> {
         case!(a_long_export_is_left_to_nvml).under(&["trace"]),
         case!(a_full_map_is_left_to_nvml_and_then_collected).under(&["trace"]),
         case!(a_full_ring_loses_events_and_no_bytes).under(&["trace"]),
-        case!(returns_that_another_tracer_hides_leave_no_charge).under(REFUSING_GATES),
+        case!(returns_that_another_tracer_hides_leave_no_charge)
+            .under(REFUSING_GATES)
+            .simulating("--delay 15000000"),
         case!(skipped_runs_leave_no_charge).under(&["trace"]),
         case!(a_preemptible_kernel_skips_runs_and_leaves_no_charge)
             .under(&["fmod-ret"])
@@ -153,26 +155,25 @@ fn a_full_ring_loses_events_and_no_bytes(world: &World) {
     assert_eq!([job.figure("observed_bytes"), truth(0)], [2 * GIB + 320 * MIB; 2]);
 }
 
-/// `doctor` attaches programs of its own, beside the monitor's.
+/// `doctor` attaches programs of its own, while a slow allocation is in flight.
 fn returns_that_another_tracer_hides_leave_no_charge(world: &World) {
     let serve = world.serve();
     let mut job = world.job("--gpu-memory 1G");
-    let mut puppets = [job.cuda(), job.cuda(), job.cuda()];
-    for puppet in &mut puppets {
-        puppet.tell(&format!("churn {}", 20 * MIB));
-    }
-    wait_until("a return is missed", || {
-        output(&mut memwarden("doctor"));
-        gap(&serve, "missed_return") > 0
-    });
-    for puppet in &mut puppets {
-        puppet.tell("stop");
-        assert_eq!(puppet.reply().unwrap()[1], 0);
-        puppet.call("cuDevicePrimaryCtxReset_v2 0");
-    }
-    wait_until("nothing is charged", || truth(0) + job.figure("observed_bytes") == 0);
     let mut raw = Raw::new(job.rogue());
-    wait_until("nothing is reserved", || raw.alloc(super::CEILING).is_ok());
+    let outer = Params::new(48, &[(0, raw.client), (4, raw.device), (8, 1), (12, 0x40)]);
+    // On a busy machine the call may be over before `doctor` has got that far.
+    let is_hidden = (0..5).any(|_| {
+        raw.free(1);
+        raw.puppet.tell_ioctl(raw.control, RM_ALLOC, &outer, &[(16, &Params::video_memory(GIB))]);
+        output(&mut memwarden("doctor"));
+        raw.puppet.ioctl_reply().unwrap();
+        job.figure("observed_bytes") == 0
+    });
+    assert!(is_hidden);
+    assert_made_good(&mut job, 0, GIB);
+    raw.free(1);
+    assert!(gap(&serve, "missed_return") > 0);
+    Raw::new(job.rogue()).alloc(super::CEILING).unwrap();
 }
 
 /// Processes free, close and die all at once, so that one is preempted inside the program while

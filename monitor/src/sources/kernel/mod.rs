@@ -192,6 +192,7 @@ impl Kernel {
                 .insert(Plain(scope), Plain(bound), 0)
                 .context("cannot store a bound in the kernel")?;
             self.written.insert(scope, bound);
+            self.repairs.pulse();
         }
         Ok(())
     }
@@ -242,6 +243,7 @@ impl Kernel {
             }
         }
         if self.gate.refuses() {
+            self.repairs.pulse();
             self.look_for_skipped_runs();
         } else if self.hooks.are_attached() && self.tenants.keys().next().is_none() {
             // The `trace` gate slows every system call on the node, so it goes with the last tenant.
