@@ -154,7 +154,7 @@ impl Gpu {
 
     /// Tells the monitor of an allocation or a free, if it is a large one.
     pub fn report(&self, kind: Kind, bytes: u64) {
-        if bytes >= BLOCK_BYTES {
+        if bytes >= BLOCK_BYTES && !self.process.page.burst.add(kind, self.number(), bytes) {
             authority::tell(self, kind, bytes);
         }
     }

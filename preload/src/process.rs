@@ -47,7 +47,7 @@ impl<T> core::ops::Deref for Bound<T> {
 pub struct Process {
     /// Set only on kernels that cannot zero a mapping on fork (before 4.14, and gVisor).
     pid: AtomicUsize,
-    page: Bound<Page>,
+    pub page: Bound<Page>,
     stage: AtomicU8,
     has_monitor: AtomicBool,
     /// How many of `gpus` are in use. The page's count is not ours alone to write.

@@ -1,10 +1,12 @@
 //! The sealed page that one process shares with the monitor, and the lease kept in it.
 
+mod burst;
 mod lease;
 
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::SeqCst;
 
+pub use self::burst::Burst;
 pub use self::lease::{Balance, Lease, Word};
 use crate::overhead::Mark;
 use crate::uuid::Uuid;
@@ -41,6 +43,7 @@ pub struct Page {
     /// How many slots are in use. A slot's UUID is written before this grows.
     pub slot_count: AtomicU64,
     pub slots: [Slot; MAX_SLOTS],
+    pub burst: Burst,
 }
 
 /// One process's dealings with one GPU.
@@ -101,6 +104,7 @@ mod tests {
         assert_eq!((offset_of!(Page, slots), size_of::<Slot>()), (128, 128));
         assert_eq!((offset_of!(Slot, lease), offset_of!(Slot, contexts)), (16, 80));
         assert_eq!((offset_of!(Slot, answer_stands), offset_of!(Slot, making)), (88, 96));
+        assert_eq!(offset_of!(Page, burst), 4352);
         assert!(size_of::<Page>() <= BYTES);
     }
 }

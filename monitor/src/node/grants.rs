@@ -86,7 +86,7 @@ impl Node {
     }
 
     /// The GPU that a request is about, and the tenant of its sender.
-    fn locate(&self, pid: Pid, request: &Request) -> Option<(Gpu, TenantId)> {
+    pub(super) fn locate(&self, pid: Pid, request: &Request) -> Option<(Gpu, TenantId)> {
         let slot = self.members.get(&pid)?.page.as_ref()?.slots().get(request.slot as usize)?;
         let gpu = self
             .cards
@@ -95,19 +95,6 @@ impl Node {
             .chain([HOST])
             .position(|uuid| uuid == slot.uuid())?;
         Some((gpu, self.ledger.process(pid)?.tenant))
-    }
-
-    /// Takes the record of a large allocation or free. The page has the figures already.
-    pub(super) fn take_record(&mut self, pid: Pid, record: &Request) {
-        let Some(((gpu, _), member)) = self.locate(pid, record).zip(self.members.get_mut(&pid))
-        else {
-            return;
-        };
-        match record.kind {
-            Kind::ALLOCATED => member.records.allocated(gpu, record.bytes),
-            Kind::FREED => member.records.freed(gpu, record.bytes),
-            _ => {}
-        }
     }
 
     /// The driver has refused what the limit allowed. Call it after a fresh reading.

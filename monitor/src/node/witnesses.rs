@@ -35,6 +35,7 @@ impl Node {
 
     /// Returns `begun`, which is read last.
     pub(super) fn read_page(&mut self, pid: Pid, gpu: Gpu) -> u64 {
+        self.take_burst(pid);
         let Some(slot) = self.slot(pid, gpu) else { return 0 };
         let (report, begun) = (page::report(slot), slot.begun.load(SeqCst));
         if let Some(holding) = self.ledger.holding_mut(pid, gpu) {
@@ -159,9 +160,10 @@ impl Node {
         let mut marks =
             Marks { pages: HashMap::new(), adopting: adopting.map(|(id, _)| *id).collect() };
         for pid in self.members.keys().copied().collect::<Vec<_>>() {
+            self.set_burst_open(pid, false);
             for gpu in self.gpus() {
-                marks.pages.insert((pid, gpu), (self.mark(pid, gpu), self.page_inode(pid)));
                 if self.has_part(pid, gpu) {
+                    marks.pages.insert((pid, gpu), (self.mark(pid, gpu), self.page_inode(pid)));
                     self.ledger.holding_mut(pid, gpu).map(Holding::start_reading);
                 }
             }

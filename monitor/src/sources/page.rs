@@ -73,6 +73,10 @@ impl SharedPage {
         unsafe { self.mapping.as_ref() }
     }
 
+    pub fn burst(&self) -> &page::Burst {
+        &self.page().burst
+    }
+
     pub fn slots(&self) -> &[Slot] {
         let page = self.page();
         let count = usize::try_from(page.slot_count.load(SeqCst)).unwrap_or(usize::MAX);
