@@ -13,7 +13,7 @@ mod tenant;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 pub use admission::Shortfall;
 pub use breach::Breach;
@@ -41,7 +41,7 @@ pub struct Process {
 #[derive(Debug, Default)]
 pub struct Ledger {
     tenants: BTreeMap<TenantId, Tenant>,
-    processes: HashMap<Pid, Process>,
+    processes: foldhash::HashMap<Pid, Process>,
     last_id: u64,
 }
 

@@ -4,7 +4,6 @@ use std::sync::atomic::Ordering::Release;
 use std::time::Duration;
 
 use memwarden_protocol::message::{Kind, NO_LIMIT, Reply, Request, Verdict};
-use memwarden_protocol::page::HOST;
 
 use super::Node;
 use crate::gate::Gate;
@@ -88,13 +87,7 @@ impl Node {
     /// The GPU that a request is about, and the tenant of its sender.
     pub(super) fn locate(&self, pid: Pid, request: &Request) -> Option<(Gpu, TenantId)> {
         let slot = self.members.get(&pid)?.page.as_ref()?.slots().get(request.slot as usize)?;
-        let gpu = self
-            .cards
-            .iter()
-            .map(|card| card.card.uuid)
-            .chain([HOST])
-            .position(|uuid| uuid == slot.uuid())?;
-        Some((gpu, self.ledger.process(pid)?.tenant))
+        Some((self.gpu_in(slot)?, self.ledger.process(pid)?.tenant))
     }
 
     /// The driver has refused what the limit allowed. Call it after a fresh reading.

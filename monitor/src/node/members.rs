@@ -188,8 +188,25 @@ impl Node {
     /// The GPUs on which a tenant's processes have, or may have, anything. Pinned memory is one more.
     pub(super) fn gpus_of(&self, tenant: TenantId) -> Vec<Gpu> {
         let members =
-            || self.ledger.tenant(tenant).into_iter().flat_map(crate::ledger::Tenant::members);
-        (0..=self.host()).filter(|gpu| members().any(|pid| self.has_part(pid, *gpu))).collect()
+            self.ledger.tenant(tenant).into_iter().flat_map(crate::ledger::Tenant::members);
+        let mut gpus: Vec<_> = members.flat_map(|pid| self.parts(pid)).collect();
+        gpus.sort_unstable();
+        gpus.dedup();
+        gpus
+    }
+
+    /// As [`Node::gpus_of`], for one process. A GPU may come twice.
+    pub(super) fn parts(&self, pid: Pid) -> impl Iterator<Item = Gpu> {
+        let held = self.ledger.process(pid).into_iter().flat_map(|p| p.holdings.keys().copied());
+        let page = self.members.get(&pid).and_then(|member| member.page.as_ref());
+        held.chain(
+            page.into_iter().flat_map(SharedPage::slots).filter_map(|slot| self.gpu_in(slot)),
+        )
+    }
+
+    pub(super) fn gpu_in(&self, slot: &Slot) -> Option<Gpu> {
+        let wanted = slot.uuid();
+        self.cards.iter().map(|state| state.card.uuid).chain([HOST]).position(|uuid| uuid == wanted)
     }
 
     pub(super) fn has_part(&self, pid: Pid, gpu: Gpu) -> bool {

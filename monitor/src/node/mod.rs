@@ -76,7 +76,7 @@ struct Node {
     log_pace: Pace,
     pulse: pulse::Pulse,
     unmaps: mpsc::Sender<Unmap>,
-    members: HashMap<Pid, Member>,
+    members: foldhash::HashMap<Pid, Member>,
     /// An epoll of the members' pidfds.
     deaths: OwnedFd,
     /// `None` for a private monitor, which leaves nothing behind.
@@ -86,6 +86,10 @@ struct Node {
     /// Something has happened that NVML should be asked about at once.
     wants_reading: bool,
     holds_nvml: bool,
+    /// How many readings in a row have found each card's use unchanged.
+    quiet_readings: u32,
+    /// A count may have changed since the state was saved.
+    is_unsaved: bool,
 }
 
 struct CardState {
@@ -140,12 +144,14 @@ impl Node {
             unmaps,
             log_pace: Pace::new(200, Duration::from_millis(100)),
             pulse: pulse::Pulse::default(),
-            members: HashMap::new(),
+            members: foldhash::HashMap::default(),
             deaths: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             store: None,
             recovering: false,
             wants_reading: false,
             holds_nvml: true,
+            quiet_readings: 0,
+            is_unsaved: false,
         })
     }
 

@@ -32,11 +32,14 @@ const FRESH_WITHIN: Duration = Duration::from_millis(200);
 /// How often NVML is read where it is the only witness behind the preload, and elsewhere.
 const POLL_ALONE: Duration = Duration::from_millis(100);
 const POLL_BESIDE_EBPF: Duration = Duration::from_millis(500);
+/// Beside eBPF, once no card's use has moved in so many readings.
+const POLL_QUIET: Duration = Duration::from_secs(4);
+const QUIET_READINGS: u32 = 4;
 /// And where the monitor has let go of it, or is waiting for a driver.
 const POLL_IDLE: Duration = Duration::from_secs(1);
 const CHORES_EVERY: Duration = Duration::from_secs(1);
-/// In rounds of chores, for the node's monitor.
-const SAMPLE_HOSTS_EVERY: u64 = 10;
+/// In rounds of chores.
+const TIDY_EVERY: u64 = 10;
 const COLLECT_EVERY: Duration = Duration::from_secs(30);
 
 pub struct Options {
@@ -197,6 +200,7 @@ impl Monitor {
             let alone = node.homes.keys().any(|id| !node.is_observed(*id));
             match (node.holds_nvml, alone) {
                 (true, true) => Some(POLL_ALONE),
+                (true, false) if node.quiet_readings >= QUIET_READINGS => Some(POLL_QUIET),
                 (true, false) => Some(POLL_BESIDE_EBPF),
                 (false, _) => (!node.homes.is_empty() || node.driver.is_err()).then_some(POLL_IDLE),
             }
@@ -236,7 +240,7 @@ impl Monitor {
                 for (outcome, limit) in outcomes {
                     node.note_driver_limit(&limit, outcome);
                 }
-                node.finish_reading(&marks, readings);
+                node.finish_reading(&marks, &readings);
             });
             self.readings_done.send_replace(self.readings_started.get());
         }
@@ -279,12 +283,18 @@ impl Monitor {
             self.with(|node| {
                 node.catch_up();
                 node.retire_tenants();
-                if !lasting || round % SAMPLE_HOSTS_EVERY == 0 {
+                if !lasting || round % TIDY_EVERY == 0 {
                     node.sample_hosts();
                 }
                 node.gates.kernel.as_mut().map(Kernel::do_chores);
-                node.save();
+                if node.is_unsaved || round % TIDY_EVERY == 0 {
+                    node.save();
+                }
             });
+            if round % TIDY_EVERY == 0 {
+                // SAFETY: it takes a number. glibc would keep what a start or a scrape has freed.
+                unsafe { libc::malloc_trim(0) };
+            }
         }
     }
 

@@ -14,6 +14,7 @@ use super::socket::{Peer, Socket};
 use super::{Ending, Monitor, Node};
 use crate::api::{Answer, Request};
 use crate::ledger::TenantId;
+use crate::views::document::Budget;
 use crate::views::event::{Event, Filter};
 
 impl Node {
@@ -79,8 +80,12 @@ impl Monitor {
                 let sight = own_tenant()?.map_or(Sight::All, Sight::Within);
                 let answered = self.fresh_reading().await;
                 let mut document = self.with(|node| node.document(sight, answered));
-                if is_operator && matches!(request, Request::Scrape) {
+                let is_scrape = matches!(request, Request::Scrape);
+                if is_operator && is_scrape {
                     self.with(|node| node.add_ended(&mut document));
+                }
+                for tenant in document.tenants.iter_mut().filter(|_| is_scrape) {
+                    tenant.gpus.retain(Budget::is_of_note);
                 }
                 Ok(Answer::Document(document))
             }
@@ -101,6 +106,7 @@ impl Monitor {
                 operator_only("change its mode")?;
                 self.fresh_reading().await;
                 let warnings = self.with(|node| node.set_mode(mode))?;
+                self.fresh_reading().await;
                 self.reach_driver().await;
                 Ok(Answer::Done(warnings))
             }

@@ -8,7 +8,7 @@ use tokio::time::timeout;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::Monitor;
-use super::crowd::{Crowd, Party};
+use super::crowd::{Crowd, Party, Seat};
 use super::grants::Pass;
 use super::socket::{PEER_PATIENCE, Peer, Socket};
 use crate::api::{Answer, PACKET_BYTES};
@@ -33,17 +33,18 @@ impl Monitor {
         };
         let seats: Result<_, usize> = seat();
         match seats {
-            Ok(_seats) => self.serve(socket, peer, on_control).await,
+            Ok((_own, party)) => self.serve(socket, peer, &party, on_control).await,
             Err(most) => socket.turn_away(&format!(
                 "this process, tenant or user has {most} connections to the monitor already"
             )),
         }
     }
 
-    async fn serve(&self, socket: Socket, peer: Peer, on_control: bool) {
+    async fn serve(&self, socket: Socket, peer: Peer, seat: &Seat, on_control: bool) {
         if timeout(PEER_PATIENCE, socket.readable()).await.is_err() {
             return;
         }
+        seat.wait_turn().await;
         // With too few, its page would be lost on the way, and it would seem to be in no tenant.
         if let Err(cause) = socket.check_for_spare_descriptors() {
             return socket.turn_away(&format!("the monitor has no descriptors left: {cause}"));
@@ -82,15 +83,16 @@ impl Monitor {
             })
         });
         if attached != Some(Err(())) {
-            let _ = self.serve_preload(&socket, peer).await;
+            let _ = self.serve_preload(&socket, peer, seat).await;
             self.with(|node| node.check_for_exec(peer.pid));
         }
     }
 
-    async fn serve_preload(&self, socket: &Socket, peer: Peer) -> std::io::Result<()> {
+    async fn serve_preload(&self, socket: &Socket, peer: Peer, seat: &Seat) -> std::io::Result<()> {
         let mut packet = [0; 256];
         loop {
             let (length, file) = socket.receive(&mut packet).await?;
+            seat.wait_turn().await;
             let Ok((request, _)) = message::Request::read_from_prefix(&packet[..length]) else {
                 return Ok(());
             };

@@ -252,6 +252,7 @@ impl Node {
     /// Writes the state file, if anything has changed.
     pub(super) fn save(&mut self) {
         let started = Instant::now();
+        self.is_unsaved = false;
         let bytes =
             self.store.as_ref().map(|_| self.serialise(self.ledger.outside_in().into_iter()));
         let Some((store, bytes)) =
@@ -273,6 +274,7 @@ impl Node {
 
     /// Saves now, or under a flood of changes at the next tick.
     pub(super) fn save_soon(&mut self) {
+        self.is_unsaved = true;
         if self.store.as_ref().is_some_and(|store| Instant::now() >= store.next_save) {
             self.save();
         }

@@ -17,10 +17,13 @@ use crate::sources::page;
 use crate::tenants::{cgroup, process};
 use crate::views::document::Other;
 
+/// NVML's bytes by local pid, where it gives them.
+type Figures = foldhash::HashMap<Pid, Option<u64>>;
+
 /// How things stood when NVML was asked.
 pub struct Marks {
     /// Each page's mark, and its inode, since a page can be replaced meanwhile.
-    pages: HashMap<(Pid, Gpu), (Mark, Option<u64>)>,
+    pages: foldhash::HashMap<(Pid, Gpu), (Mark, Option<u64>)>,
     adopting: Vec<TenantId>,
 }
 
@@ -67,6 +70,10 @@ impl Node {
         if !revoke {
             self.read_instant_witnesses(outermost, gpu);
         }
+        self.conclude(outermost, gpu, revoke);
+    }
+
+    fn conclude(&mut self, outermost: TenantId, gpu: Gpu, revoke: bool) {
         if revoke || self.ledger.is_overcommitted(outermost, gpu) {
             for slot in self.members_of(outermost).into_iter().filter_map(|pid| self.slot(pid, gpu))
             {
@@ -80,6 +87,7 @@ impl Node {
     pub(super) fn settle(&mut self, tenant: TenantId, gpu: Gpu) {
         let outermost = self.ledger.outermost(tenant);
         self.ledger.settle(outermost, gpu);
+        self.is_unsaved = true;
         for (pid, _) in self.ledger.holdings(outermost, gpu) {
             self.slot(pid, gpu).map(|slot| slot.answer_stands.store(0, Release));
         }
@@ -157,56 +165,35 @@ impl Node {
         self.reap_without_pidfds();
         self.wants_reading = false;
         let adopting = self.homes.iter().filter(|(_, home)| home.is_adopting);
-        let mut marks =
-            Marks { pages: HashMap::new(), adopting: adopting.map(|(id, _)| *id).collect() };
+        let mut marks = Marks {
+            pages: foldhash::HashMap::default(),
+            adopting: adopting.map(|(id, _)| *id).collect(),
+        };
         for pid in self.members.keys().copied().collect::<Vec<_>>() {
             self.set_burst_open(pid, false);
-            for gpu in self.gpus() {
-                if self.has_part(pid, gpu) {
-                    marks.pages.insert((pid, gpu), (self.mark(pid, gpu), self.page_inode(pid)));
-                    self.ledger.holding_mut(pid, gpu).map(Holding::start_reading);
-                }
+            for gpu in self.parts(pid).filter(|gpu| *gpu != self.host()).collect::<Vec<_>>() {
+                marks.pages.insert((pid, gpu), (self.mark(pid, gpu), self.page_inode(pid)));
+                self.ledger.holding_mut(pid, gpu).map(Holding::start_reading);
             }
         }
         marks
     }
 
-    pub(super) fn finish_reading(&mut self, marks: &Marks, readings: Vec<Result<Reading>>) {
+    pub(super) fn finish_reading(&mut self, marks: &Marks, readings: &[Result<Reading>]) {
         self.catch_up();
-        for (gpu, reading) in readings.into_iter().enumerate() {
-            let figures = reading
-                .as_ref()
-                .map(|reading| self.local_figures(gpu, reading))
-                .unwrap_or_default();
-            let Some(card) = self.cards.get_mut(gpu) else { continue };
-            card.used_bytes = reading.as_ref().ok().map(|reading| reading.used_bytes);
-            card.trouble = match &reading {
-                Err(cause) => Some(format!("NVML fails on GPU {gpu}: {cause:#}")),
-                Ok(reading)
-                    if self.numbering == Numbering::Unknown && !reading.processes.is_empty() =>
-                {
-                    Some(format!("NVML's pids on GPU {gpu} match no process in this pid namespace"))
-                }
-                Ok(_) => None,
-            };
-            let unlisted = card.trouble.is_none().then_some(0);
-            for outermost in self.outermost_tenants() {
-                self.read_instant_witnesses(outermost, gpu);
-                for pid in self.members_of(outermost) {
-                    let is_named = self.numbering != Numbering::Host
-                        || self.members.get(&pid).is_some_and(|m| m.host_pid.is_some());
-                    let figure =
-                        figures.get(&pid).copied().unwrap_or(unlisted.filter(|_| is_named));
-                    self.take_figure(marks, pid, gpu, figure);
-                }
-                if self.ledger.holdings(outermost, gpu).next().is_some() {
-                    for id in self.ledger.family(outermost) {
-                        if self.homes.get(&id).is_some_and(|home| home.is_adopting) {
-                            self.ledger.spare(id, gpu);
-                        }
-                    }
-                    self.sync(outermost, gpu, false);
-                    self.judge_reading(outermost, gpu);
+        self.quiet_readings = self.quiet_readings.saturating_add(1);
+        let by_host: HashMap<_, _> = self
+            .members
+            .iter()
+            .filter_map(|(pid, member)| Some((member.host_pid?, *pid)))
+            .collect();
+        let figures: Vec<_> = (readings.iter().enumerate())
+            .map(|(gpu, reading)| self.take_card(gpu, reading, &by_host))
+            .collect();
+        for outermost in self.outermost_tenants() {
+            for gpu in self.gpus_of(outermost) {
+                if let Some(figures) = figures.get(gpu) {
+                    self.take_figures(marks, outermost, gpu, figures);
                 }
             }
         }
@@ -218,19 +205,61 @@ impl Node {
         self.bury();
     }
 
-    /// NVML's figures by local pid. A process that it shows in a tenant becomes a member.
-    fn local_figures(&mut self, gpu: Gpu, reading: &Reading) -> HashMap<Pid, Option<u64>> {
-        let by_host = self
-            .members
-            .iter()
-            .filter_map(|(pid, member)| Some((member.host_pid?, *pid)))
-            .collect();
-        let listed: Vec<_> = reading.processes.keys().copied().collect();
-        self.numbering.learn(&listed, &by_host, process::uses_driver);
-        let local = |(pid, bytes): (&Pid, &Option<u64>)| {
-            Some((self.numbering.local(*pid, &by_host)?, *bytes))
+    fn take_card(
+        &mut self,
+        gpu: Gpu,
+        reading: &Result<Reading>,
+        by_host: &HashMap<Pid, Pid>,
+    ) -> Figures {
+        let figures = reading.as_ref().map(|reading| self.local_figures(gpu, reading, by_host));
+        let Some(card) = self.cards.get_mut(gpu) else { return Figures::default() };
+        let used_bytes = reading.as_ref().ok().map(|reading| reading.used_bytes);
+        if std::mem::replace(&mut card.used_bytes, used_bytes) != used_bytes {
+            self.quiet_readings = 0;
+        }
+        card.trouble = match reading {
+            Err(cause) => Some(format!("NVML fails on GPU {gpu}: {cause:#}")),
+            Ok(reading)
+                if self.numbering == Numbering::Unknown && !reading.processes.is_empty() =>
+            {
+                Some(format!("NVML's pids on GPU {gpu} match no process in this pid namespace"))
+            }
+            Ok(_) => None,
         };
-        let figures: HashMap<_, _> = reading.processes.iter().filter_map(local).collect();
+        figures.unwrap_or_default()
+    }
+
+    fn take_figures(&mut self, marks: &Marks, outermost: TenantId, gpu: Gpu, figures: &Figures) {
+        let unlisted = self.cards.get(gpu).filter(|card| card.trouble.is_none()).map(|_| 0);
+        self.read_instant_witnesses(outermost, gpu);
+        for pid in self.members_of(outermost) {
+            let is_named = self.numbering != Numbering::Host
+                || self.members.get(&pid).is_some_and(|member| member.host_pid.is_some());
+            let figure = figures.get(&pid).copied().unwrap_or(unlisted.filter(|_| is_named));
+            self.take_figure(marks, pid, gpu, figure);
+        }
+        for id in self.ledger.family(outermost) {
+            if self.homes.get(&id).is_some_and(|home| home.is_adopting) {
+                self.ledger.spare(id, gpu);
+            }
+        }
+        self.conclude(outermost, gpu, false);
+        self.judge_reading(outermost, gpu);
+    }
+
+    /// NVML's figures by local pid. A process that it shows in a tenant becomes a member.
+    fn local_figures(
+        &mut self,
+        gpu: Gpu,
+        reading: &Reading,
+        by_host: &HashMap<Pid, Pid>,
+    ) -> Figures {
+        let listed: Vec<_> = reading.processes.keys().copied().collect();
+        self.numbering.learn(&listed, by_host, process::uses_driver);
+        let local = |(pid, bytes): (&Pid, &Option<u64>)| {
+            Some((self.numbering.local(*pid, by_host)?, *bytes))
+        };
+        let figures: Figures = reading.processes.iter().filter_map(local).collect();
         let mut others = Vec::new();
         for (pid, used_bytes) in
             figures.iter().map(|(pid, bytes)| (*pid, *bytes)).filter(|(pid, _)| *pid != 0)

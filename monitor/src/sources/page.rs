@@ -86,6 +86,9 @@ impl SharedPage {
 
 impl Drop for SharedPage {
     fn drop(&mut self) {
+        for slot in self.slots() {
+            slot.answer_stands.store(0, SeqCst);
+        }
         // SAFETY: no borrow of the page outlives `self`.
         let _ = unsafe { mm::munmap(self.mapping.as_ptr().cast(), page::BYTES) };
     }

@@ -114,6 +114,13 @@ pub struct Budget {
     pub would_refuse: u64,
 }
 
+impl Budget {
+    /// A scrape has only these, or a pod on one of eight GPUs would cost eight times the series.
+    pub const fn is_of_note(&self) -> bool {
+        self.limit_bytes.is_some() || self.peak_bytes > 0 || self.refusals > 0 || self.breaches > 0
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Process {
     pub pid: Pid,

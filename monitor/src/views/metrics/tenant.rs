@@ -96,11 +96,7 @@ pub fn add(series: &mut Series, tenant: &Tenant) {
     ] {
         series.add(family, &labels, value);
     }
-    // A pod on one of eight GPUs would otherwise cost Prometheus eight times the series.
-    let matters = |gpu: &&Budget| {
-        gpu.limit_bytes.is_some() || gpu.peak_bytes > 0 || gpu.refusals > 0 || gpu.breaches > 0
-    };
-    for gpu in tenant.gpus.iter().filter(matters) {
+    for gpu in &tenant.gpus {
         let labels = labels.with(&[("gpu", &gpu.index.to_string()), ("gpu_uuid", &gpu.uuid)]);
         add_budget(series, &labels, gpu);
     }
