@@ -92,7 +92,7 @@ fn with_no_descriptors_left_nobody_gains_and_nothing_is_lost(world: &World) {
 
     // Now it can take a connection, and nothing more.
     let entry = |number: &u64| format!("/proc/{}/fd/{number}", serve.process.id());
-    let free = (0..).find(|number| std::fs::symlink_metadata(entry(number)).is_err());
+    let free = (0..1024).find(|number| std::fs::symlink_metadata(entry(number)).is_err());
     set(Rlimit { current: free.map(|number| number + 1), maximum }).unwrap();
     let asks_again = std::time::Instant::now();
     while asks_again.elapsed().as_secs() < 3 {

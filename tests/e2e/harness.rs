@@ -219,6 +219,9 @@ fn run_apart(case: &str, gate: &str, simulator: Option<&str>) -> Result<(), Fail
         child.wait()?,
         String::from_utf8_lossy(&fs::read(folder.path().join("log"))?).into_owned(),
     );
+    if std::env::var_os("MEMWARDEN_TEST_VERBOSE").is_some() {
+        eprint!("{log}");
+    }
     if status.success() { Ok(()) } else { Err(format!("{status}\n{log}").into()) }
 }
 

@@ -195,8 +195,9 @@ fn an_upgrade_and_a_rollback_leave_no_gap(world: &World) {
         puppet.tell("stop");
         assert_eq!(puppet.reply().unwrap()[1], 0);
         // A thread's next call shows whether the return of its last was missed.
-        let buffer = puppet.alloc(2 * MIB);
-        buffer.into_iter().for_each(|buffer| puppet.free(buffer));
+        if let Ok(buffer) = puppet.alloc(2 * MIB) {
+            puppet.free(buffer);
+        }
         wait_until("the rogues' memory is free", || job.figure("used_bytes") == truth(0));
         let is_whole = serve.status()["gaps"]["missed_return"] == 0;
         assert!(job.figure("observed_bytes") == truth(0) || !is_whole);

@@ -4,7 +4,6 @@ import os
 import resource
 import socket
 import sys
-import time
 
 most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
 resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -15,4 +14,4 @@ for _ in range(min(int(sys.argv[1]), most - 20)):
 print(crowd[-1].recv(4096).decode(), flush=True)
 if os.fork() == 0:
     os.close(1)
-    time.sleep(20)
+    crowd[0].recv(1)  # Returns when the monitor hangs up.

@@ -51,6 +51,7 @@ use crate::tenants::cgroup::Cgroup;
 use crate::tenants::watch::Watch;
 use crate::views::document;
 
+#[expect(clippy::struct_excessive_bools, reason = "each is independent of the others")]
 struct Node {
     ledger: Ledger,
     run_dir: RunDir,

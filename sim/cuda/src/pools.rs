@@ -70,7 +70,7 @@ pub struct Buffer {
 
 #[derive(Default)]
 pub struct Pools {
-    pools: HashMap<u64, Pool>,
+    all: HashMap<u64, Pool>,
     /// The default pools other than the devices' own, by location and type.
     defaults: HashMap<[u32; 3], u64>,
     pub buffers: BTreeMap<u64, Buffer>,
@@ -102,12 +102,12 @@ impl Pools {
 
     /// Any pool, even one that lives on only for its buffers.
     pub fn any(&mut self, handle: u64) -> Result<&mut Pool> {
-        self.pools.get_mut(&handle).ok_or(Error::InvalidValue)
+        self.all.get_mut(&handle).ok_or(Error::InvalidValue)
     }
 
     /// A pool that a caller may still use.
     pub fn named(&mut self, handle: u64) -> Result<&mut Pool> {
-        self.pools.get_mut(&handle).filter(|pool| !pool.destroyed).ok_or(Error::InvalidValue)
+        self.all.get_mut(&handle).filter(|pool| !pool.destroyed).ok_or(Error::InvalidValue)
     }
 }
 
@@ -135,7 +135,7 @@ impl Cuda {
             destroyed: false,
         };
         let handle = self.new_handle();
-        self.pools.pools.insert(handle, pool);
+        self.pools.all.insert(handle, pool);
         Ok(handle)
     }
 
@@ -190,7 +190,7 @@ impl Cuda {
         if pool.destroyed && pool.used == 0 {
             let (start, length) = pool.span;
             self.trim(handle, 0)?;
-            self.pools.pools.remove(&handle);
+            self.pools.all.remove(&handle);
             self.addresses(Width::Wide).give(start, length);
         }
         Ok(())
@@ -216,7 +216,7 @@ impl Cuda {
 
     /// Brings each pool down to its release threshold. Graph memory stays until it is trimmed.
     pub fn apply_thresholds(&mut self) -> Result {
-        let due = self.pools.pools.iter().filter(|&(&handle, pool)| {
+        let due = self.pools.all.iter().filter(|&(&handle, pool)| {
             !pool.idle.is_empty() && handle != self.devices[pool.device].graph_pool
         });
         let due: Vec<_> = due.map(|(&handle, pool)| (handle, pool.threshold)).collect();

@@ -59,7 +59,9 @@ impl Escape {
             }
         };
         puppet.tell_ioctl(file, request, first, &chain);
-        match puppet.ioctl_reply()?[matches!(style, Style::Wrapped) as usize].u32(self.status_at) {
+        match puppet.ioctl_reply()?[usize::from(matches!(style, Style::Wrapped))]
+            .u32(self.status_at)
+        {
             0 => Ok(()),
             status => Err(Failure::Status(status)),
         }

@@ -58,7 +58,9 @@ fn no_key_is_stale_where_its_own_monitor_gives_some(_: &World) {
         assert_eq!(numbers(&mut races), [0], "{release}");
         // That the race can be lost shows that the zero means something.
         let mut own = std::iter::repeat_with(|| numbers(races.env("IMPORT", "0"))).take(20);
-        assert!(own.any(|[stale]| stale > 0), "{release} never lost the race");
+        let stale = own.find(|[stale]| *stale > 0);
+        println!("{release}'s own monitor: {stale:?} stale keys");
+        assert!(stale.is_some(), "{release} never lost the race");
     }
 }
 

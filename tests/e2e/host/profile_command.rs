@@ -96,11 +96,12 @@ fn a_running_process_is_followed_until_a_signal_or_its_end(_: &World) {
         if by_signal {
             signal(profiler.id(), Signal::INT);
         } else {
-            assert!(target.wait().unwrap().success());
+            drop(target.stdin.take());
         }
         assert!(profiler.wait_with_output().unwrap().status.success());
         Stacks::read("out").assert_mib(&[("on_each_line;leak_buffer", 16), ("host;leaks", 16)]);
     }
+    assert!(target.wait().unwrap().success());
 }
 
 fn the_command_keeps_its_streams_signals_and_status(_: &World) {

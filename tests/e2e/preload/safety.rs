@@ -134,7 +134,7 @@ fn no_code_page_is_written(world: &World) {
                 code = rights.contains('x').then_some(line);
             }
             ["Anonymous:", size, _] => {
-                checked.extend(code.inspect(|code| assert_eq!(size, "0", "{code}")))
+                checked.extend(code.inspect(|code| assert_eq!(size, "0", "{code}")));
             }
             _ => {}
         }

@@ -72,8 +72,8 @@ fn an_export_stays_its_owners(world: &World) {
     let handle = owner.call(&physical(PIECE, device(0)))[0];
     let exported = owner.call(&format!("cuMemExportToShareableHandle @ {handle} 1 0"))[0];
     let copy = pass(&owner, exported, &mut importer);
-    let imported = importer.call(&format!("cuMemImportFromShareableHandle @ {copy} 1"))[0];
-    let address = map(&mut importer, &[imported], PIECE);
+    let twin = importer.call(&format!("cuMemImportFromShareableHandle @ {copy} 1"))[0];
+    let address = map(&mut importer, &[twin], PIECE);
     owner.ask(&format!("close {exported}"));
     importer.ask(&format!("close {copy}"));
     assert_room(&mut importer, 200 * MIB - CONTEXT);
@@ -83,7 +83,7 @@ fn an_export_stays_its_owners(world: &World) {
     assert_eq!(owner.alloc(2 * MIB), Err(OUT_OF_MEMORY), "the importer keeps it alive");
     assert_eq!([job.figure("used_bytes"), other.figure("used_bytes")], [GIB, CONTEXT]);
     importer.call(&format!("cuMemUnmap {address} {PIECE}"));
-    importer.call(&format!("cuMemRelease {imported}"));
+    importer.call(&format!("cuMemRelease {twin}"));
     owner.free(rest);
     assert_room(&mut owner, GIB - CONTEXT);
 }
