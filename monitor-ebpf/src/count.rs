@@ -151,7 +151,7 @@ fn add_client(client: u32, object: &mut Object) -> bool {
     if payers.owners[1] == 0 {
         return false;
     }
-    if PAYERS.insert(client, &*payers, 0).is_err() {
+    if PAYERS.insert(client, payers, 0).is_err() {
         bump(counter::MAP_FULL);
         return false;
     }

@@ -63,7 +63,7 @@ pub fn trace_return(context: BtfTracePointContext) -> i32 {
             objects::descriptor_closed(low(second));
         }
         (_, 436) if result == 0 && third & CLOSE_RANGE_CLOEXEC == 0 => {
-            objects::descriptors_closed(low(first), low(second))
+            objects::descriptors_closed(low(first), low(second));
         }
         _ => {}
     }
