@@ -179,7 +179,9 @@ impl Holding {
     /// What it uses, is allocating and may still spend, were it granted `more`.
     pub(super) fn commitment(&self, more: u64) -> u64 {
         let reserved = self.creating.map_or(0, |c| c.base.saturating_add(c.reserved));
-        self.commitment_over(self.overhead().max(reserved), more).max(self.used())
+        // A process in debt may be trying a block, which it gives back unless it is granted.
+        let kept = self.used().saturating_sub(self.debt().min(BLOCK_BYTES));
+        self.commitment_over(self.overhead().max(reserved), more).max(kept)
     }
 
     /// As [`Holding::commitment`], with contexts in the making at no more than their reservation.

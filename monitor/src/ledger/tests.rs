@@ -281,6 +281,27 @@ fn a_context_that_is_granted_too_late_keeps_no_room() {
 }
 
 #[test]
+fn of_two_small_buffers_that_try_the_last_block_one_gets_it() {
+    let mut world = World::new([4, 4], true);
+    assert!(world.allocate(0, 2 * MIB));
+    world.real(2, true);
+    world.revoke();
+    for pid in [0, 2] {
+        assert!(world.real(pid, true).lease.borrow(2 * MIB));
+    }
+    world.sync();
+    // The driver has given each a new block, and each is asking whether it may keep that.
+    for (pid, held) in [(0, 2 * MIB), (2, 0)] {
+        let holding = world.ledger.holding_mut(pid, 0).unwrap();
+        holding.take_observed(Mark { ended: 0, held }, held + 2 * MIB, 2 * MIB);
+    }
+    assert_eq!(world.ledger.lease(0, 0, None), Ok(2 * MIB));
+    world.real(0, true).lease.grant(2 * MIB);
+    world.sync();
+    assert!(world.ledger.lease(2, 0, None).is_err());
+}
+
+#[test]
 fn a_lowered_ceiling_falls_with_use() {
     let mut world = World::new([1024, 1024], true);
     assert!(world.allocate(0, 400 * MIB) && world.allocate(0, 400 * MIB));
