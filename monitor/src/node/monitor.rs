@@ -129,6 +129,7 @@ impl Monitor {
             monitor.with(Node::resume);
             monitor.with(|node| node.configure_mode(config.mode))?;
         }
+        monitor.with(|node| node.gates.kernel.as_ref().map(Kernel::pulse));
         for announcer in announcers {
             spawn_local(monitor.clone().watch(socket::register(announcer?)?, Node::catch_up));
         }

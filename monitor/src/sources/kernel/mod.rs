@@ -192,7 +192,6 @@ impl Kernel {
                 .insert(Plain(scope), Plain(bound), 0)
                 .context("cannot store a bound in the kernel")?;
             self.written.insert(scope, bound);
-            self.repairs.pulse();
         }
         Ok(())
     }
@@ -232,6 +231,11 @@ impl Kernel {
         counter::GAPS.iter().filter_map(count).chain([("skipped_run", self.hooks.skipped_runs())])
     }
 
+    /// Tells the program that the monitor lives, and so that the admitted bytes are current.
+    pub fn pulse(&self) {
+        self.repairs.run(kernel::repair::PULSE, 0);
+    }
+
     /// To be done about once a second.
     pub fn do_chores(&mut self) {
         // The first CUDA program on a node loads the UVM module, which may be after the monitor.
@@ -243,7 +247,7 @@ impl Kernel {
             }
         }
         if self.gate.refuses() {
-            self.repairs.pulse();
+            self.pulse();
             self.look_for_skipped_runs();
         } else if self.hooks.are_attached() && self.tenants.keys().next().is_none() {
             // The `trace` gate slows every system call on the node, so it goes with the last tenant.

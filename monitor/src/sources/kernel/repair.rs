@@ -7,7 +7,6 @@
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
-use std::time::{Duration, Instant};
 
 use memwarden_protocol::kernel::{Memory, counter, process_owner, repair};
 
@@ -18,7 +17,6 @@ pub(super) struct Repairs {
     program: OwnedFd,
     reserved: Table<u64, Memory>,
     is_needed: bool,
-    pulsed_at: Option<Instant>,
     /// eBPF's and NVML's figures at the last reading, where eBPF's was the larger.
     suspects: HashMap<(Pid, Gpu), (u64, u64)>,
     /// Each thread's call, and for how many rounds of chores it has stood.
@@ -28,20 +26,12 @@ pub(super) struct Repairs {
 impl Repairs {
     pub(super) fn new(program: OwnedFd, reserved: Table<u64, Memory>) -> Self {
         let (suspects, in_flight) = Default::default();
-        Self { program, reserved, is_needed: false, pulsed_at: None, suspects, in_flight }
+        Self { program, reserved, is_needed: false, suspects, in_flight }
     }
 
     pub(super) fn run(&self, kind: u64, subject: u64) {
         if let Err(cause) = sys::run(self.program.as_fd(), [kind, subject]) {
             tracing::error!("cannot mend the kernel's count: {cause}");
-        }
-    }
-
-    /// Tells the program that the monitor lives, if that is due.
-    pub(super) fn pulse(&mut self) {
-        if self.pulsed_at.is_none_or(|last| last.elapsed() > Duration::from_millis(500)) {
-            self.pulsed_at = Some(Instant::now());
-            self.run(repair::PULSE, 0);
         }
     }
 
