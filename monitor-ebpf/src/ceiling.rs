@@ -104,8 +104,8 @@ extern "C" fn release(thread: u64) -> u32 {
 }
 
 /// Adds `amount` to each payer's claims. Returns a tenant whose ceiling `memory` would pass, or zero
-/// if there is none or the process was admitted that much. An admission holds only while the monitor
-/// is there to take it back, or it would come on top of a sibling that has filled the ceiling.
+/// if there is none or the process is making a context of that size. That leave holds only while the
+/// monitor is there to end it.
 ///
 /// Each verdict rests on what the atomic add found, so of racing calls exactly those that fit win.
 #[inline(never)]
@@ -118,7 +118,7 @@ fn claim(memory: &Memory, amount: u64) -> u64 {
         let Some(bound) = entry(&BOUNDS, &scope) else { continue };
         let over = wanted.cast_signed() > bound.bytes.cast_signed();
         if level == 0 {
-            is_admitted = !over;
+            is_admitted = !over && bound.signal != 0;
         } else if over && bound.signal != 0 && full == 0 {
             full = scope.owner;
         }

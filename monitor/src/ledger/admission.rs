@@ -239,11 +239,10 @@ impl Ledger {
     }
 
     /// After a restart: what processes hold now was admitted by the monitor before.
-    /// Behind a gate that refuses, a process may have granted itself what it has in flight.
-    pub fn admit_all(&mut self, gate_refuses: bool) {
+    pub fn admit_all(&mut self) {
         for holding in self.processes.values_mut().flat_map(|process| process.holdings.values_mut())
         {
-            holding.admit(if gate_refuses { holding.used() } else { holding.commitment(0) });
+            holding.admit(holding.commitment(0));
         }
     }
 

@@ -140,6 +140,10 @@ impl Holding {
         (self.trough, self.crest) = (self.sure(), self.sure());
     }
 
+    pub const fn is_making_context(&self) -> bool {
+        self.creating.is_some()
+    }
+
     pub fn is_preloaded(&self) -> bool {
         self.report.is_some()
     }

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use memwarden_protocol::kernel::{Bound, Event, process_owner};
-use memwarden_protocol::{BLOCK_BYTES, MIB, RUN_DIR_VARIABLE};
+use memwarden_protocol::{MIB, RUN_DIR_VARIABLE};
 use rustix::process::Signal;
 
 use super::Node;
@@ -40,16 +40,10 @@ impl Node {
         if self.recovering || self.gates.kernel.is_none() || gpu == self.host() {
             return;
         }
-        // Past the limit, a refusal is the right end for the block that a preload only tries.
-        let is_strict =
-            self.kernel_gate().refuses() && self.ledger.is_overcommitted(outermost, gpu);
-        let withheld = if is_strict { BLOCK_BYTES } else { 0 };
-        let processes = self.ledger.holdings(outermost, gpu);
-        let admitted = processes.map(|(pid, holding)| {
-            (
-                process_owner(pid),
-                Bound { bytes: holding.admitted().saturating_sub(withheld), signal: 0 },
-            )
+        // Here `signal` lets a process past a gate that refuses, since a context's size is unknown.
+        let admitted = self.ledger.holdings(outermost, gpu).map(|(pid, holding)| {
+            let signal = holding.is_making_context().into();
+            (process_owner(pid), Bound { bytes: holding.admitted(), signal })
         });
         let ceilings =
             self.ledger.family(outermost).into_iter().filter_map(|id| self.kernel_ceiling(id, gpu));

@@ -194,7 +194,7 @@ impl Node {
 
     /// Ends the recovery, once every witness has been heard.
     pub(super) fn resume(&mut self) {
-        self.ledger.admit_all(self.kernel_gate().refuses());
+        self.ledger.admit_all();
         self.recovering = false;
         for tenant in self.ledger.tenants().map(|(id, _)| id).collect::<Vec<_>>() {
             for gpu in self.gpus() {

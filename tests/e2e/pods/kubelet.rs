@@ -6,7 +6,7 @@ use std::fs;
 
 use memwarden_tests::puppet::Stage;
 use memwarden_tests::raw::Raw;
-use memwarden_tests::{CONTEXT, GIB, MIB, assert_contains, memwarden, output, program};
+use memwarden_tests::{CONTEXT, GIB, MIB, assert_contains, memwarden, output, program, wait_until};
 use serde_json::{Value, json};
 
 use super::cluster::{CHART, helm_on};
@@ -162,5 +162,7 @@ fn the_charts_pod_limits_two_pods_and_is_replaced_under_them(_: &World) {
 
     deploy(&uninstaller);
     wait_long("the node is clean", || !std::path::Path::new("/run/memwarden/state.json").exists());
-    assert!(raw.alloc(GIB).is_ok() && large.alloc(GIB).is_ok());
+    // The kernel takes a moment to let go of programs.
+    wait_until("the gate is gone", || raw.alloc(GIB).is_ok());
+    wait_until("the preload is free", || large.alloc(GIB).is_ok());
 }
