@@ -94,7 +94,7 @@ shared! {
     pub struct Bound {
         /// A tenant's ceiling, or a process's admitted bytes.
         pub bytes: u64,
-        /// For a tenant, the signal that a breach earns. Zero also turns refusals off.
+        /// What a breach earns a tenant; zero turns refusals off. For a process, 1 in a new context.
         pub signal: u64,
     }
 
