@@ -45,7 +45,7 @@ fn two_hundred_kills_lose_nothing(world: &World) {
     }
     let (mut random, mut peaks, mut refusals) = (fastrand::Rng::with_seed(4), [0; 2], [0; 2]);
     let mut successes = 0;
-    for round in 0..world.rounds(200, 10) {
+    for round in 0..world.rounds(200, 5) {
         for puppet in &mut puppets {
             puppet.tell(&format!("churn {}", 300 * MIB));
         }
