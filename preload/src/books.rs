@@ -61,6 +61,34 @@ impl Books {
         Some((entry, self.cost(&entry, false)))
     }
 
+    /// Records a plain buffer, if it lies within a block that is charged already.
+    pub fn join(&mut self, address: u64, bytes: u64) -> Option<()> {
+        let place = self.table.vacancy(Kind::Buffer, address)?;
+        let block = self.table.get(Kind::Block, address / BLOCK_BYTES)?;
+        if block.class != Class::Plain || address % BLOCK_BYTES + bytes > BLOCK_BYTES {
+            return None;
+        }
+        let spare = &mut self.spare.get_mut(usize::from(block.gpu))?[Class::Plain as usize];
+        (block.references, *spare) = (block.references + 1, spare.wrapping_sub(bytes));
+        let entry = Entry { kind: Kind::Buffer, key: address, bytes, references: 0, ..*block };
+        self.table.fill(place, &entry);
+        Some(())
+    }
+
+    /// Forgets a small plain buffer, if others keep its block.
+    pub fn leave(&mut self, address: u64) -> Option<Entry> {
+        let (place, entry) = self.table.find(Kind::Buffer, address)?;
+        let is_within = entry.bytes < BLOCK_BYTES - address % BLOCK_BYTES;
+        let block = self.table.get(Kind::Block, address / BLOCK_BYTES)?;
+        if entry.class != Class::Plain || !is_within || block.references == 1 {
+            return None;
+        }
+        let spare = &mut self.spare.get_mut(usize::from(entry.gpu))?[Class::Plain as usize];
+        (block.references, *spare) = (block.references - 1, spare.wrapping_add(entry.bytes));
+        self.table.vacate(place);
+        Some(entry)
+    }
+
     fn cost(&mut self, entry: &Entry, adding: bool) -> u64 {
         if entry.kind != Kind::Buffer {
             return entry.rounded();
@@ -93,7 +121,7 @@ impl Books {
             }
             Some(_) => self.table.remove(Kind::Block, key).map_or(0, |_| BLOCK_BYTES),
             None if adding => {
-                self.table.put(&Entry { references: 1, ..Entry::new(Kind::Block, key, 0) });
+                self.table.put(&Entry { kind: Kind::Block, key, references: 1, ..*entry });
                 BLOCK_BYTES
             }
             None => 0,
@@ -116,7 +144,7 @@ impl Books {
         let length = self.table.entries().len();
         for _ in 0..length {
             let entry = *self.table.entries().get(*position & (length - 1))?;
-            if entry.kind != Kind::Vacant
+            if !matches!(entry.kind, Kind::Vacant | Kind::Block)
                 && entry.home == gpu + 1
                 && context == self.table.get(Kind::Context, entry.link).map_or(0, |known| known.key)
             {
@@ -157,6 +185,22 @@ mod tests {
         assert_eq!(books.take(Kind::Buffer, 2 * MIB).unwrap().1, 0);
         assert_eq!(books.take(Kind::Buffer, 3 * MIB).unwrap().1, 2 * MIB);
         assert!(!books.may_fit(0, Class::Plain, 1));
+    }
+
+    #[test]
+    fn the_short_way_keeps_the_same_books() {
+        let mut books = books();
+        books.table.insert(&Entry::new(Kind::Context, 7, 0));
+        assert_eq!(books.join(2 * MIB, 1024), None, "its block is new");
+        books.add(&buffer(2 * MIB, 1024, 7));
+        assert!(books.leave(2 * MIB).is_none(), "it is its block's last");
+        assert_eq!(books.join(2 * MIB, 1024), None, "its address has a record");
+        assert_eq!(books.join(3 * MIB + 512, MIB), None, "it reaches past the block");
+        assert_eq!([3 * MIB, 3 * MIB + 512].map(|at| books.join(at, 512)), [Some(()); 2]);
+        assert_eq!(books.leave(2 * MIB).map(|entry| entry.bytes), Some(1024));
+        let fits = |bytes| books.may_fit(0, Class::Plain, bytes);
+        assert!(fits(2 * MIB - 1024) && !fits(2 * MIB - 1023));
+        assert_eq!([0, 7].map(|context| refunds(&mut books, 0, context)), [0, 2 * MIB]);
     }
 
     #[test]

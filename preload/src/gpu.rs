@@ -46,7 +46,9 @@ impl Gpu {
     /// The GPU of the calling thread's context, and that context.
     pub fn current() -> Result<(&'static Self, Handle), Stop> {
         let device = driver::get(driver::cuCtxGetDevice).ok_or(Stop::PASS)?;
-        Ok((Process::gpu_of_device(device)?, driver::get(driver::cuCtxGetCurrent).unwrap_or(0)))
+        let gpu = Process::gpu_of_device(device)?;
+        gpu.process.note_context_on(gpu);
+        Ok((gpu, driver::get(driver::cuCtxGetCurrent).unwrap_or(0)))
     }
 
     pub fn number(&self) -> u8 {

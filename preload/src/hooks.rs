@@ -7,7 +7,9 @@
 use crate::api::array::{Descriptor2d, Descriptor3d};
 use crate::api::place::{Location, Properties};
 use crate::api::processes::DetailList;
-use crate::api::{In, Out, array, context, graph, host, linear, pool, processes, query, vmm};
+use crate::api::{
+    In, Out, array, context, graph, host, linear, pool, processes, query, small, vmm,
+};
 use crate::call::{Call, Outcome, Stop};
 use crate::driver::{Device, Handle, Status};
 use crate::lookup;
@@ -79,12 +81,12 @@ hooks! {
     cuCtxSetLimit(limit: u32, value: u64) => context::enlarge();
 
     cuMemAlloc(out: Out<u32>, bytes: u32) => linear::allocate(out.word(), bytes.into(), Class::Plain);
-    cuMemAlloc_v2(out: Out<u64>, bytes: u64) => linear::allocate(out.word(), bytes, Class::Plain);
+    cuMemAlloc_v2(out: Out<u64>, bytes: u64) => small::allocate(out, bytes);
     cuMemAllocManaged(out: Out<u64>, bytes: u64, flags: u32) => linear::allocate(out.word(), bytes, Class::Managed);
     cuMemAllocPitch(out: Out<u32>, pitch: Out<u32>, width: u32, height: u32) => linear::pitched(out.word(), pitch.word(), width.into(), height.into());
     cuMemAllocPitch_v2(out: Out<u64>, pitch: Out<u64>, width: u64, height: u64) => linear::pitched(out.word(), pitch.word(), width, height);
     cuMemFree(address: u32) => linear::release(Kind::Buffer, address.into(), true);
-    cuMemFree_v2(address: u64) => linear::release(Kind::Buffer, address, true);
+    cuMemFree_v2(address: u64) => small::free(address);
 
     cuArrayCreate(out: Out<Handle>, shape: In<Descriptor2d<u32>>) => array::create(out, shape.get().map(Into::into), None);
     cuArrayCreate_v2(out: Out<Handle>, shape: In<Descriptor2d<u64>>) => array::create(out, shape.get().map(Into::into), None);

@@ -89,9 +89,8 @@ impl Link {
         self.sequence += 1;
         request.sequence = self.sequence;
         let patient = patient && !self.gave_up;
-        let (now, wait) = (sys::now_ms(), if self.gave_up { BRIEF_MS } else { PATIENCE_MS });
-        let mut deadline =
-            Deadline { at: now + wait, latest: now + LONGEST_MS, pulse: None, run_dir };
+        let at = if self.gave_up { BRIEF_MS } else { PATIENCE_MS };
+        let mut deadline = Deadline { at, waited: 0, clock: sys::now_ms(), pulse: None, run_dir };
         loop {
             let old = SOCKET.get().filter(|_| self.connected);
             if let Some(socket) = old.or_else(|| connect(run_dir, page)) {
@@ -111,7 +110,7 @@ impl Link {
             if !patient || run_dir.look_for(UNINSTALLED_MARK).is_ok() {
                 return None;
             }
-            self.gave_up = sys::now_ms() >= deadline.at;
+            self.gave_up = deadline.waited() >= deadline.at;
             if self.gave_up {
                 return None;
             }
@@ -131,20 +130,30 @@ fn connect(run_dir: &RunDir, page: &Page) -> Option<Fd> {
     Some(socket)
 }
 
+/// Counts only the time for which the process has waited, and not that for which it was stopped.
 struct Deadline<'a> {
     at: i64,
-    latest: i64,
+    waited: i64,
+    /// When `waited` was brought up to date.
+    clock: i64,
     /// When the socket's file was last touched, at the last look.
     pulse: Option<i64>,
     run_dir: &'a RunDir,
 }
 
 impl Deadline<'_> {
+    /// No single wait is longer than a pulse.
+    fn waited(&mut self) -> i64 {
+        let before = core::mem::replace(&mut self.clock, sys::now_ms());
+        self.waited += (self.clock - before).min(PULSE_MS.into());
+        self.waited
+    }
+
     /// A monitor touches its socket's file as it works. One that is only busy is not away.
     fn extend_if_busy(&mut self) {
         let pulse = self.run_dir.with(CLIENT_SOCKET, sys::modified).flatten();
         if self.pulse.is_some() && pulse != self.pulse {
-            self.at = self.latest.min(sys::now_ms() + PATIENCE_MS);
+            self.at = LONGEST_MS.min(self.waited() + PATIENCE_MS);
         }
         self.pulse = pulse;
     }
@@ -167,7 +176,7 @@ fn exchange(
             Err(libc::EAGAIN) => false,
             Err(_) => return Err(Broken),
         };
-        let left = deadline.at - sys::now_ms();
+        let left = deadline.at - deadline.waited();
         socket.wait(
             if sent { libc::POLLIN } else { libc::POLLIN | libc::POLLOUT },
             left.min(PULSE_MS.into()),

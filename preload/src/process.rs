@@ -4,7 +4,7 @@
 //! has not begun. So a child inherits no held lock and no lease, with no fork handler needed.
 
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU64, AtomicUsize};
 
 use memwarden_protocol::hami::Limits;
 use memwarden_protocol::message::{Reply, Request};
@@ -52,6 +52,8 @@ pub struct Process {
     has_monitor: AtomicBool,
     /// How many of `gpus` are in use. The page's count is not ours alone to write.
     gpu_count: AtomicU8,
+    /// A bit for each slot on whose GPU there has been a context.
+    with_contexts: AtomicU64,
     /// For each CUDA ordinal and then for the host, its slot plus one.
     ordinals: [AtomicU8; MAX_SLOTS],
     pub books: Lock<Books>,
@@ -184,6 +186,20 @@ impl Process {
     /// Those that the process has dealt with.
     pub fn gpus() -> &'static [Gpu] {
         Self::current().map_or(&[], Self::used_gpus)
+    }
+
+    pub fn note_context_on(&self, gpu: &Gpu) {
+        let bit = 1 << gpu.number();
+        if self.with_contexts.load(Relaxed) & bit == 0 {
+            self.with_contexts.fetch_or(bit, Release);
+        }
+    }
+
+    /// The GPU that all contexts so far have been on, if there is one.
+    pub fn sole_gpu() -> Option<&'static Gpu> {
+        let process = Self::current()?;
+        let bits = process.with_contexts.load(Acquire);
+        process.gpus.get(bits.trailing_zeros() as usize).filter(|_| bits.is_power_of_two())
     }
 
     fn known(ordinal: usize) -> Option<&'static Gpu> {

@@ -14,7 +14,8 @@ pub enum Kind {
     Vacant = 0,
     /// By address. `link` is its context, or its pool.
     Buffer,
-    /// A 2 MiB block that buffers cover in part, by number. `references` counts them.
+    /// A 2 MiB block that buffers cover in part, by number. `references` counts them, and the
+    /// rest is as in the first.
     Block,
     /// By handle. `link` is its context.
     Array,
@@ -77,6 +78,8 @@ pub struct Table {
 }
 
 impl Table {
+    #[expect(clippy::inline_always, reason = "it is hot, and the library is compiled for size")]
+    #[inline(always)]
     fn home(&self, kind: Kind, key: u64) -> usize {
         let mixed = (key ^ key >> 21 ^ (kind as u64) << 58).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         (mixed >> 32) as usize & self.mask()
@@ -104,6 +107,18 @@ impl Table {
         self.entries.get_mut(index).filter(|entry| entry.kind != Kind::Vacant)
     }
 
+    /// A copy of an entry, and its place until the table next changes.
+    pub fn find(&self, kind: Kind, key: u64) -> Option<(usize, Entry)> {
+        let place = self.probe(kind, key);
+        Some((place, *self.entries.get(place).filter(|entry| entry.kind != Kind::Vacant)?))
+    }
+
+    /// Where a key goes, unless it is there already.
+    pub fn vacancy(&mut self, kind: Kind, key: u64) -> Option<usize> {
+        let place = self.make_room().then(|| self.probe(kind, key))?;
+        (self.entries.get(place)?.kind == Kind::Vacant).then_some(place)
+    }
+
     /// Makes sure that the next few insertions succeed. False if the host is out of memory.
     pub fn make_room(&mut self) -> bool {
         (self.count + 4) * 2 <= self.entries.len() || self.grow()
@@ -121,8 +136,11 @@ impl Table {
 
     /// Stores an entry, after [`Table::make_room`], in place of any with its key.
     pub fn put(&mut self, entry: &Entry) {
-        let index = self.probe(entry.kind, entry.key);
-        if let Some(place) = self.entries.get_mut(index) {
+        self.fill(self.probe(entry.kind, entry.key), entry);
+    }
+
+    pub fn fill(&mut self, place: usize, entry: &Entry) {
+        if let Some(place) = self.entries.get_mut(place) {
             self.count += usize::from(place.kind == Kind::Vacant);
             *place = *entry;
         }
@@ -137,8 +155,12 @@ impl Table {
     }
 
     pub fn remove(&mut self, kind: Kind, key: u64) -> Option<Entry> {
-        let mut gap = self.probe(kind, key);
-        let removed = *self.entries.get(gap).filter(|entry| entry.kind != Kind::Vacant)?;
+        let (place, removed) = self.find(kind, key)?;
+        self.vacate(place);
+        Some(removed)
+    }
+
+    pub fn vacate(&mut self, mut gap: usize) {
         let mut index = gap;
         loop {
             index = (index + 1) & self.mask();
@@ -148,13 +170,12 @@ impl Table {
             };
             let distance = |from: usize| index.wrapping_sub(from) & self.mask();
             if distance(self.home(next.kind, next.key)) >= distance(gap) {
-                *self.entries.get_mut(gap)? = next;
+                self.entries.get_mut(gap).map(|entry| *entry = next);
                 gap = index;
             }
         }
-        self.entries.get_mut(gap)?.kind = Kind::Vacant;
+        self.entries.get_mut(gap).map(|entry| entry.kind = Kind::Vacant);
         self.count -= 1;
-        Some(removed)
     }
 
     /// Every place, vacant or not.

@@ -115,8 +115,7 @@ fn a_greeting_from_the_dead_holds_nothing(world: &World) {
     let serve = world.serve();
     serve.signal(Signal::STOP);
     puppet.tell(&format!("call cuMemAlloc_v2 @ {}", 256 * MIB));
-    let call = || std::fs::read_to_string(format!("/proc/{}/syscall", puppet.pid)).unwrap();
-    wait_until("it polls for the answer", || call().starts_with("7 "));
+    puppet.wait_for_system_call(libc::SYS_poll);
     puppet.kill();
     job.wait_for(&puppet);
     serve.signal(Signal::CONT);

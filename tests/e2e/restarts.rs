@@ -23,6 +23,7 @@ pub fn cases() -> Vec<Case> {
     vec![
         case!(two_hundred_kills_lose_nothing).under(EBPF_GATES).simulating("--gpu 8G --gpu 8G"),
         case!(a_preloaded_process_gains_nothing_while_the_monitor_is_away).under(EVERY_GATE),
+        case!(a_pause_does_not_use_up_the_wait_for_the_monitor).under(&["poll"]),
         case!(the_gate_holds_while_the_monitor_is_away).under(EBPF_GATES),
         case!(a_job_that_starts_again_with_the_monitor_away_lives).under(EBPF_GATES),
         case!(a_damaged_state_is_set_aside_and_rebuilt).under(EBPF_GATES),
@@ -103,6 +104,24 @@ fn a_preloaded_process_gains_nothing_while_the_monitor_is_away(world: &World) {
     let serve = world.serve();
     assert_eq!(serve.tenant("job")["gpus"][0]["reported_bytes"], 464 * MIB);
     assert_eq!(busy.fill(2 * MIB), GIB - 2 * CONTEXT - 464 * MIB);
+}
+
+fn a_pause_does_not_use_up_the_wait_for_the_monitor(world: &World) {
+    let serve = world.serve();
+    let mut job = world.job("--name job --gpu-memory 1G");
+    let mut puppet = job.cuda();
+    drop(serve);
+    puppet.tell(&format!("call cuMemAlloc_v2 @ {}", 512 * MIB));
+    puppet.wait_for_system_call(libc::SYS_poll);
+    puppet.signal(Signal::STOP);
+    // Longer than the preload's patience.
+    std::thread::sleep(Duration::from_secs(6));
+    let serve = world.serve();
+    serve.signal(Signal::STOP);
+    puppet.signal(Signal::CONT);
+    std::thread::sleep(Duration::from_millis(200));
+    serve.signal(Signal::CONT);
+    assert_eq!(puppet.reply().unwrap()[0], 0);
 }
 
 /// Whether a process with no preload gets 2 GiB and lives.

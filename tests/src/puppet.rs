@@ -192,6 +192,11 @@ impl Puppet {
         self.wait_for_death();
     }
 
+    pub fn wait_for_system_call(&self, number: i64) {
+        let call = || std::fs::read_to_string(format!("/proc/{}/syscall", self.pid)).unwrap();
+        crate::wait_until("it is in that call", || call().starts_with(&format!("{number} ")));
+    }
+
     pub fn wait_for_death(&mut self) {
         assert!(becomes_readable(&self.pidfd), "it lives on");
     }

@@ -21,6 +21,7 @@ pub enum Sort {
 }
 
 fn admit(call: &Call, gpu: &Gpu, out: Out<Handle>, sort: Sort) -> Outcome {
+    gpu.process.note_context_on(gpu);
     gpu.slot.making.fetch_add(1, SeqCst);
     let outcome = make(call, gpu, out, sort);
     gpu.slot.making.fetch_sub(1, SeqCst);

@@ -12,6 +12,7 @@ pub mod place;
 pub mod pool;
 pub mod processes;
 pub mod query;
+pub mod small;
 pub mod vmm;
 
 use core::ffi::CStr;
