@@ -207,7 +207,7 @@ impl Holding {
         self.page().balance.debt()
     }
 
-    /// How far the kernel lets it grow, whatever its siblings do. The extra block is for a small
+    /// How far it may grow with no breach, whatever its siblings do. The extra block is for a small
     /// buffer that the preload tries and takes back.
     pub fn admitted(&self) -> u64 {
         let context = if self.creating.is_some() { CONTEXT_ALLOWANCE_BYTES } else { 0 };

@@ -35,7 +35,7 @@ pub struct Tenant {
 }
 
 /// A tenant on one GPU. This is also its form in the state file.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Budget {
     pub limit: Option<u64>,

@@ -1,17 +1,18 @@
 //! A tenant's host memory: what the kernel charges it, what it has pinned, and the watch on that.
 
 use std::os::fd::OwnedFd;
+use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use memwarden_protocol::message::{Kind, Reply, Request};
 
-use super::Node;
-use super::home::Origin;
+use super::home::{Home, Origin};
+use super::{Monitor, Node};
 use crate::ledger::{Holding, Pid, Pins, TenantId};
 use crate::sources::unmaps::{Reader, Unmap};
-use crate::tenants::memory::{self, Controller, Figures};
+use crate::tenants::memory::Figures;
 use crate::views::event;
 use crate::views::text::bytes;
 
@@ -24,6 +25,42 @@ pub struct PinWatch {
     pins: Pins,
     /// Why some of its ranges are not watched.
     pub trouble: Option<String>,
+}
+
+impl Monitor {
+    /// Reads the files on another thread.
+    pub(super) async fn measure_hosts(&self, tenants: &[TenantId]) {
+        let sources: Vec<_> = self.with(|node| {
+            let papers = tenants.iter().filter_map(|id| Some((*id, &node.homes.get(id)?.papers)));
+            papers.map(|(id, papers)| (id, papers.memory.clone(), papers.extent.clone())).collect()
+        });
+        let measure = move || -> Vec<_> {
+            let found = |(id, memory, extent): (_, Vec<_>, _)| (id, Figures::of(&memory, &extent));
+            sources.into_iter().map(found).collect()
+        };
+        for (id, found) in tokio::task::spawn_blocking(measure).await.unwrap_or_default() {
+            self.with(|node| {
+                node.homes.entry(id).and_modify(|home| {
+                    home.host_peak = home.host_peak.max(found.peak.unwrap_or(found.used));
+                    home.host = Some(found);
+                });
+            });
+        }
+    }
+
+    /// For the peaks of commands, which may never be asked for their status.
+    pub(super) async fn sample_hosts(self: Rc<Self>, every: Duration) {
+        let is_sampled = |home: &Home| {
+            home.papers.origin == Origin::Run && home.host.is_none_or(|found| found.peak.is_none())
+        };
+        loop {
+            tokio::time::sleep(every).await;
+            let sampled: Vec<_> = self.with(|node| {
+                node.homes.iter().filter(|(_, home)| is_sampled(home)).map(|(id, _)| *id).collect()
+            });
+            self.measure_hosts(&sampled).await;
+        }
+    }
 }
 
 impl Node {
@@ -110,30 +147,6 @@ impl Node {
                 bytes(lost.end - lost.start),
             );
             self.tell(tenant, event::Kind::PinnedButUnmapped, (Some(*pid), self.host()), line);
-        }
-    }
-
-    /// Without a memory cgroup the use is the sum of the resident sets, and its peak is sampled.
-    pub(super) fn measure_host(&mut self, id: TenantId) {
-        let Some(home) = self.homes.get_mut(&id) else { return };
-        let papers = &mut home.papers;
-        let sum = || {
-            let sizes = papers.extent.pids().into_iter().filter_map(memory::resident_bytes);
-            Figures { used: sizes.fold(0, u64::saturating_add), peak: None, limit: None }
-        };
-        let found = papers.memory.iter().find_map(Controller::figures).unwrap_or_else(sum);
-        home.host_peak = home.host_peak.max(found.peak.unwrap_or(found.used));
-        home.host = Some(found);
-    }
-
-    /// For the peaks of commands, which may never be asked for their status.
-    pub(super) fn sample_hosts(&mut self) {
-        let is_sampled = |home: &super::Home| {
-            home.papers.origin == Origin::Run && home.host.is_none_or(|found| found.peak.is_none())
-        };
-        let sampled = self.homes.iter().filter(|(_, home)| is_sampled(home));
-        for id in sampled.map(|(id, _)| *id).collect::<Vec<_>>() {
-            self.measure_host(id);
         }
     }
 

@@ -19,7 +19,6 @@ use crate::sources::page::SharedPage;
 use crate::tenants::cgroup::Cgroup;
 use crate::tenants::process::{self, Handle};
 use crate::tenants::{Extent, cgroup};
-use crate::views::document;
 
 /// How many ended processes a report lists.
 const MOST_DEPARTED: usize = 256;
@@ -269,21 +268,5 @@ impl Node {
         if let Some(kernel) = &mut self.gates.kernel {
             kernel.forget(process_owner(pid));
         }
-    }
-
-    pub(super) fn describe_process(&self, pid: Pid) -> Option<document::Process> {
-        let (member, process) = (self.members.get(&pid)?, self.ledger.process(pid)?);
-        Some(document::Process {
-            pid,
-            command: member.command.clone(),
-            preloaded: if process.alive { member.page.is_some() } else { member.had_preload },
-            used_bytes: process
-                .holdings
-                .range(self.gpus())
-                .map(|(_, holding)| holding.used())
-                .fold(0, u64::saturating_add),
-            large_allocations: member.records.allocations,
-            large_frees: member.records.frees,
-        })
     }
 }

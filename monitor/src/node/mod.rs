@@ -5,6 +5,7 @@
 
 mod adopt;
 mod crowd;
+mod describe;
 mod documents;
 mod enforce;
 mod enrol;
@@ -24,11 +25,12 @@ mod socket;
 mod state;
 mod witnesses;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use foldhash::{HashMap, HashMapExt};
 use rustix::event::epoll;
 use tokio::sync::mpsc;
 
@@ -51,7 +53,6 @@ use crate::tenants::cgroup::Cgroup;
 use crate::tenants::watch::Watch;
 use crate::views::document;
 
-#[expect(clippy::struct_excessive_bools, reason = "each is independent of the others")]
 struct Node {
     ledger: Ledger,
     run_dir: RunDir,
@@ -77,7 +78,7 @@ struct Node {
     log_pace: Pace,
     pulse: pulse::Pulse,
     unmaps: mpsc::Sender<Unmap>,
-    members: foldhash::HashMap<Pid, Member>,
+    members: HashMap<Pid, Member>,
     /// An epoll of the members' pidfds.
     deaths: OwnedFd,
     /// `None` for a private monitor, which leaves nothing behind.
@@ -89,8 +90,6 @@ struct Node {
     holds_nvml: bool,
     /// How many readings in a row have found each card's use unchanged.
     quiet_readings: u32,
-    /// A count may have changed since the state was saved.
-    is_unsaved: bool,
 }
 
 struct CardState {
@@ -145,14 +144,13 @@ impl Node {
             unmaps,
             log_pace: Pace::new(200, Duration::from_millis(100)),
             pulse: pulse::Pulse::default(),
-            members: foldhash::HashMap::default(),
+            members: HashMap::new(),
             deaths: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             store: None,
             recovering: false,
             wants_reading: false,
             holds_nvml: true,
             quiet_readings: 0,
-            is_unsaved: false,
         })
     }
 

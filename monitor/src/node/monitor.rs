@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use memwarden_protocol::{REFUSING_GATE_MARK, UNINSTALLED_MARK};
@@ -19,7 +19,7 @@ use super::enforce::DriverLimit;
 use super::socket::{self, Listener};
 use crate::config::Config;
 use crate::gate::{Choice, Gate, Gates};
-use crate::ledger::Holding;
+use crate::ledger::{Holding, TenantId};
 use crate::run_dir::RunDir;
 use crate::sources::driver::{Changed, Driver};
 use crate::sources::kernel::Kernel;
@@ -37,9 +37,12 @@ const POLL_QUIET: Duration = Duration::from_secs(4);
 const QUIET_READINGS: u32 = 4;
 /// And where the monitor has let go of it, or is waiting for a driver.
 const POLL_IDLE: Duration = Duration::from_secs(1);
+/// How long work for all tenants keeps a request waiting.
+const TURN: Duration = Duration::from_micros(500);
 const CHORES_EVERY: Duration = Duration::from_secs(1);
 /// In rounds of chores.
 const TIDY_EVERY: u64 = 10;
+const SAMPLE_EVERY: Duration = Duration::from_secs(10);
 const COLLECT_EVERY: Duration = Duration::from_secs(30);
 
 pub struct Options {
@@ -63,8 +66,9 @@ pub struct Monitor {
     readings_started: Cell<u64>,
     readings_done: watch::Sender<u64>,
     ending: watch::Sender<Option<Ending>>,
-    /// Tenants read the events' files one at a time.
+    /// Tenants read the events' files one at a time, and so the files on their host memory.
     pub(super) history_turns: Semaphore,
+    pub(super) host_turns: Semaphore,
 }
 
 impl Monitor {
@@ -122,6 +126,7 @@ impl Monitor {
             readings_done: watch::Sender::new(0),
             ending: watch::Sender::new(None),
             history_turns: Semaphore::new(1),
+            host_turns: Semaphore::new(1),
         });
         spawn_local(monitor.clone().poll(driver));
         if let Some(config) = &config {
@@ -137,7 +142,12 @@ impl Monitor {
             spawn_local(monitor.clone().watch(socket::register(cgroups?)?, Node::look_for_cgroups));
         }
         spawn_local(monitor.clone().take_unmaps(unmaps));
-        spawn_local(monitor.clone().do_chores(lasting));
+        spawn_local(monitor.clone().do_chores());
+        spawn_local(monitor.clone().sample_hosts(if lasting {
+            SAMPLE_EVERY
+        } else {
+            CHORES_EVERY
+        }));
         spawn_local(monitor.clone().collect());
         spawn_local(
             monitor.clone().accept(Listener::bind(&run_dir.control_socket(), 0o600)?, true),
@@ -155,6 +165,22 @@ impl Monitor {
             self.reading_wanted.notify_one();
         }
         result
+    }
+
+    /// Does `work` for each of many tenants, and lets requests in between.
+    pub(super) async fn in_turns(
+        &self,
+        tenants: Vec<TenantId>,
+        mut work: impl FnMut(&mut Node, TenantId),
+    ) {
+        let mut since = Instant::now();
+        for id in tenants {
+            if since.elapsed() > TURN {
+                tokio::task::yield_now().await;
+                since = Instant::now();
+            }
+            self.with(|node| work(node, id));
+        }
     }
 
     /// The node's gate, and why it is not stronger.
@@ -236,13 +262,15 @@ impl Monitor {
                 Err(Changed) => return self.end_with(Ending::DriverChanged),
             };
             driver = back;
-            self.with(|node| {
+            let (cards, tenants) = self.with(|node| {
                 node.holds_nvml = driver.nvml().is_some();
                 for (outcome, limit) in outcomes {
                     node.note_driver_limit(&limit, outcome);
                 }
-                node.finish_reading(&marks, &readings);
+                (node.take_cards(&readings), node.outermost_tenants())
             });
+            self.in_turns(tenants, |node, id| node.take_tenant(&marks, id, &cards)).await;
+            self.with(|node| node.finish_reading(&marks));
             self.readings_done.send_replace(self.readings_started.get());
         }
     }
@@ -278,19 +306,14 @@ impl Monitor {
         }
     }
 
-    async fn do_chores(self: Rc<Self>, lasting: bool) {
+    async fn do_chores(self: Rc<Self>) {
         for round in 0_u64.. {
             sleep(CHORES_EVERY).await;
             self.with(|node| {
                 node.catch_up();
                 node.retire_tenants();
-                if !lasting || round % TIDY_EVERY == 0 {
-                    node.sample_hosts();
-                }
                 node.gates.kernel.as_mut().map(Kernel::do_chores);
-                if node.is_unsaved || round % TIDY_EVERY == 0 {
-                    node.save();
-                }
+                if round % TIDY_EVERY == 0 { node.save() } else { node.save_counts() }
             });
             if round % TIDY_EVERY == 0 {
                 // SAFETY: it takes a number. glibc would keep what a start or a scrape has freed.

@@ -29,14 +29,20 @@ impl Pace {
         Self { burst, interval, paid_until: Instant::now(), suppressed: 0 }
     }
 
+    /// Counts a line as suppressed, if it may not go now.
+    fn suppresses(&mut self) -> bool {
+        let is_early =
+            self.paid_until + self.interval / 2 >= Instant::now() + self.interval * self.burst;
+        self.suppressed += u64::from(is_early);
+        is_early
+    }
+
     /// For a line that may go, how many were suppressed before it.
     pub fn admit(&mut self) -> Option<u64> {
-        let now = Instant::now();
-        if self.paid_until + self.interval / 2 >= now + self.interval * self.burst {
-            self.suppressed += 1;
+        if self.suppresses() {
             return None;
         }
-        self.paid_until = self.paid_until.max(now) + self.interval;
+        self.paid_until = self.paid_until.max(Instant::now()) + self.interval;
         Some(std::mem::take(&mut self.suppressed))
     }
 }
@@ -190,14 +196,18 @@ impl Node {
         shortfall: Shortfall,
         bound: &str,
     ) {
-        let mut whose = "its".to_owned();
-        if let Some(outer) =
-            self.ledger.tenant(shortfall.tenant).filter(|_| shortfall.tenant != tenant)
-        {
-            whose = format!("the enclosing tenant {:?}'s", outer.name);
-            self.ledger.count_refusal(shortfall.tenant, gpu);
+        let outer = Some(shortfall.tenant).filter(|outer| *outer != tenant);
+        for id in outer.into_iter().chain([tenant]) {
+            self.ledger.count_refusal(id, gpu);
         }
-        self.ledger.count_refusal(tenant, gpu);
+        // In a storm, the wording would cost more than all the rest.
+        if self.homes.get_mut(&tenant).is_some_and(|home| home.notices.ordinary.suppresses()) {
+            return;
+        }
+        let whose = outer.and_then(|outer| self.ledger.tenant(outer)).map_or_else(
+            || "its".to_owned(),
+            |outer| format!("the enclosing tenant {:?}'s", outer.name),
+        );
         let (who, place) = (self.who(pid, tenant), self.place(gpu));
         let (used, limit) = (bytes(shortfall.used), bytes(shortfall.limit));
         let line = format!(

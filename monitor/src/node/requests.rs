@@ -78,8 +78,7 @@ impl Monitor {
             }
             Request::Status | Request::Scrape => {
                 let sight = own_tenant()?.map_or(Sight::All, Sight::Within);
-                let answered = self.fresh_reading().await;
-                let mut document = self.with(|node| node.document(sight, answered));
+                let mut document = self.document(sight).await;
                 let is_scrape = matches!(request, Request::Scrape);
                 if is_operator && is_scrape {
                     self.with(|node| node.add_ended(&mut document));
@@ -89,9 +88,7 @@ impl Monitor {
                 }
                 Ok(Answer::Document(document))
             }
-            Request::Node => {
-                Ok(Answer::Document(self.with(|node| node.document(Sight::Node, false))))
-            }
+            Request::Node => Ok(Answer::Document(self.with(Node::bare_document))),
             Request::Events { filter, follow } => {
                 self.show_events(socket, own_tenant()?, filter, follow).await
             }
@@ -127,7 +124,7 @@ impl Monitor {
             }
             Request::Stop => {
                 operator_only("stop it")?;
-                socket.answer(&Answer::Done(Vec::new())).await?;
+                socket.answer(Answer::Done(Vec::new())).await?;
                 self.end_with(Ending::Stopped);
                 std::future::pending().await
             }
@@ -151,7 +148,7 @@ impl Monitor {
                     holder.tenant.as_ref().is_some_and(|name| names.contains_key(name))
                 });
             }
-            socket.answer(&Answer::Event(event)).await
+            socket.answer(Answer::Event(event)).await
         };
         let turn = if top.is_some() { Some(self.history_turns.acquire().await?) } else { None };
         let (history, mut live) = self.with(|node| node.journal.read());
@@ -190,24 +187,23 @@ impl Monitor {
     async fn follow(&self, socket: &Socket, tenant: TenantId) -> Result<Answer> {
         let lines = self.with(|node| node.homes.get_mut(&tenant).map(|home| home.notices.follow()));
         let mut lines = lines.context("the tenant has ended")?;
-        socket.answer(&Answer::Done(Vec::new())).await?;
+        socket.answer(Answer::Done(Vec::new())).await?;
         while let Some(line) = lines.recv().await {
-            socket.answer(&Answer::Notice(line)).await?;
+            socket.answer(Answer::Notice(line)).await?;
         }
         Ok(Answer::Done(Vec::new()))
     }
 
     /// The tenant lives on while anything that the command left behind does.
     async fn end(&self, tenant: TenantId) -> Result<Answer> {
-        let answered = self.fresh_reading().await;
-        Ok(Answer::Document(self.with(|node| {
-            let report = node.document(Sight::Report(tenant), answered);
+        let report = self.document(Sight::Report(tenant)).await;
+        self.with(|node| {
             if let Some(home) = node.homes.get_mut(&tenant) {
                 home.papers.owner = None;
                 home.notices.close();
             }
             node.retire_tenants();
-            report
-        })))
+        });
+        Ok(Answer::Document(report))
     }
 }

@@ -59,7 +59,7 @@ impl Monitor {
                 Err(cause) if cause.chain().count() == 1 && cause.is::<std::io::Error>() => return,
                 Err(cause) => Answer::Error(format!("{cause:#}")),
             };
-            let _ = socket.answer(&answer).await;
+            let _ = socket.answer(answer).await;
             return;
         }
         let hello =

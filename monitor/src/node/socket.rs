@@ -149,8 +149,11 @@ impl Socket {
         }
     }
 
-    pub async fn answer(&self, answer: &Answer) -> io::Result<()> {
-        let line = serde_json::to_string(answer)? + "\n";
+    pub async fn answer(&self, answer: Answer) -> io::Result<()> {
+        let is_long = matches!(&answer, Answer::Document(document) if document.tenants.len() > 32);
+        let write = move || serde_json::to_string(&answer);
+        let line =
+            if is_long { tokio::task::spawn_blocking(write).await? } else { write() }? + "\n";
         tokio::time::timeout(PEER_PATIENCE, self.send(line.as_bytes())).await?
     }
 }

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::hash::{BuildHasher, Hash, Hasher};
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -57,6 +58,8 @@ struct Record {
 
 pub struct Store {
     written: Vec<u8>,
+    /// Of the counts in `written`.
+    fingerprint: u64,
     next_save: Instant,
     /// Why the last save failed.
     pub trouble: Option<String>,
@@ -159,7 +162,8 @@ impl Node {
             };
             self.add_tenant(tenant, home).context("cannot restore a tenant")?;
         }
-        self.store = Some(Store { written: Vec::new(), next_save: Instant::now(), trouble: None });
+        let next_save = Instant::now();
+        self.store = Some(Store { written: Vec::new(), fingerprint: 0, next_save, trouble: None });
         Ok(())
     }
 
@@ -252,14 +256,13 @@ impl Node {
     /// Writes the state file, if anything has changed.
     pub(super) fn save(&mut self) {
         let started = Instant::now();
-        self.is_unsaved = false;
-        let bytes =
-            self.store.as_ref().map(|_| self.serialise(self.ledger.outside_in().into_iter()));
-        let Some((store, bytes)) =
-            self.store.as_mut().zip(bytes).filter(|(store, bytes)| store.written != *bytes)
-        else {
+        let state = |_| (self.serialise(self.ledger.outside_in().into_iter()), self.fingerprint());
+        let state = self.store.as_ref().map(state);
+        let Some((store, (bytes, fingerprint))) = self.store.as_mut().zip(state) else { return };
+        if store.written == bytes {
+            store.fingerprint = fingerprint;
             return;
-        };
+        }
         let path = self.run_dir.state_file();
         let trouble = replace(&path, &bytes)
             .err()
@@ -267,14 +270,29 @@ impl Node {
         match &trouble {
             Some(trouble) if store.trouble.is_none() => tracing::error!("{trouble}"),
             Some(_) => {}
-            None => store.written = bytes,
+            None => (store.written, store.fingerprint) = (bytes, fingerprint),
         }
         (store.trouble, store.next_save) = (trouble, started + started.elapsed() * SAVING_SHARE);
     }
 
+    /// Far cheaper than the state's text.
+    fn fingerprint(&self) -> u64 {
+        let mut hasher = foldhash::quality::FixedState::default().build_hasher();
+        for (id, tenant) in self.ledger.tenants() {
+            (id, &tenant.budgets, self.homes.get(&id).map(|home| home.host_peak)).hash(&mut hasher);
+        }
+        hasher.finish()
+    }
+
+    /// Saves, if a count has changed or a tenant has ended.
+    pub(super) fn save_counts(&mut self) {
+        if self.store.as_ref().is_some_and(|store| store.fingerprint != self.fingerprint()) {
+            self.save();
+        }
+    }
+
     /// Saves now, or under a flood of changes at the next tick.
     pub(super) fn save_soon(&mut self) {
-        self.is_unsaved = true;
         if self.store.as_ref().is_some_and(|store| Instant::now() >= store.next_save) {
             self.save();
         }

@@ -1,9 +1,9 @@
 //! Brings the three witnesses' figures into the ledger.
 
-use std::collections::HashMap;
 use std::sync::atomic::Ordering::{Release, SeqCst};
 
 use anyhow::Result;
+use foldhash::HashMap;
 use memwarden_protocol::kernel::{Event, process_owner};
 use memwarden_protocol::overhead::Mark;
 use memwarden_protocol::page::Slot;
@@ -18,12 +18,12 @@ use crate::tenants::{cgroup, process};
 use crate::views::document::Other;
 
 /// NVML's bytes by local pid, where it gives them.
-type Figures = foldhash::HashMap<Pid, Option<u64>>;
+pub type Figures = HashMap<Pid, Option<u64>>;
 
 /// How things stood when NVML was asked.
 pub struct Marks {
     /// Each page's mark, and its inode, since a page can be replaced meanwhile.
-    pages: foldhash::HashMap<(Pid, Gpu), (Mark, Option<u64>)>,
+    pages: HashMap<(Pid, Gpu), (Mark, Option<u64>)>,
     adopting: Vec<TenantId>,
 }
 
@@ -87,7 +87,6 @@ impl Node {
     pub(super) fn settle(&mut self, tenant: TenantId, gpu: Gpu) {
         let outermost = self.ledger.outermost(tenant);
         self.ledger.settle(outermost, gpu);
-        self.is_unsaved = true;
         for (pid, _) in self.ledger.holdings(outermost, gpu) {
             self.slot(pid, gpu).map(|slot| slot.answer_stands.store(0, Release));
         }
@@ -165,10 +164,8 @@ impl Node {
         self.reap_without_pidfds();
         self.wants_reading = false;
         let adopting = self.homes.iter().filter(|(_, home)| home.is_adopting);
-        let mut marks = Marks {
-            pages: foldhash::HashMap::default(),
-            adopting: adopting.map(|(id, _)| *id).collect(),
-        };
+        let mut marks =
+            Marks { pages: HashMap::default(), adopting: adopting.map(|(id, _)| *id).collect() };
         for pid in self.members.keys().copied().collect::<Vec<_>>() {
             self.set_burst_open(pid, false);
             for gpu in self.parts(pid).filter(|gpu| *gpu != self.host()).collect::<Vec<_>>() {
@@ -179,7 +176,8 @@ impl Node {
         marks
     }
 
-    pub(super) fn finish_reading(&mut self, marks: &Marks, readings: &[Result<Reading>]) {
+    /// NVML has answered. The result is for [`Node::take_tenant`], with each outermost tenant.
+    pub(super) fn take_cards(&mut self, readings: &[Result<Reading>]) -> Vec<Figures> {
         self.catch_up();
         self.quiet_readings = self.quiet_readings.saturating_add(1);
         let by_host: HashMap<_, _> = self
@@ -187,16 +185,19 @@ impl Node {
             .iter()
             .filter_map(|(pid, member)| Some((member.host_pid?, *pid)))
             .collect();
-        let figures: Vec<_> = (readings.iter().enumerate())
-            .map(|(gpu, reading)| self.take_card(gpu, reading, &by_host))
-            .collect();
-        for outermost in self.outermost_tenants() {
-            for gpu in self.gpus_of(outermost) {
-                if let Some(figures) = figures.get(gpu) {
-                    self.take_figures(marks, outermost, gpu, figures);
-                }
+        let take = |(gpu, reading)| self.take_card(gpu, reading, &by_host);
+        readings.iter().enumerate().map(take).collect()
+    }
+
+    pub(super) fn take_tenant(&mut self, marks: &Marks, outermost: TenantId, cards: &[Figures]) {
+        for gpu in self.gpus_of(outermost) {
+            if let Some(figures) = cards.get(gpu) {
+                self.take_figures(marks, outermost, gpu, figures);
             }
         }
+    }
+
+    pub(super) fn finish_reading(&mut self, marks: &Marks) {
         if self.cards.iter().all(|card| card.trouble.is_none()) {
             for id in &marks.adopting {
                 self.homes.entry(*id).and_modify(|home| home.is_adopting = false);
@@ -290,8 +291,8 @@ impl Node {
         if inode.is_some() && inode != self.page_inode(pid) {
             return;
         }
-        let is_alive = self.ledger.process(pid).is_some_and(|process| process.alive);
         if let Some((kernel, figure)) = self.gates.kernel.as_mut().zip(figure) {
+            let is_alive = self.ledger.process(pid).is_some_and(|process| process.alive);
             kernel.cross_check(pid, gpu, is_alive, figure);
         }
         let begun = self.read_page(pid, gpu);

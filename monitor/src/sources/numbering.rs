@@ -1,7 +1,8 @@
 //! Which pids NVML speaks. In a container they may be the host's or the container's own.
 
-use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;
+
+use foldhash::HashMap;
 
 use crate::ledger::Pid;
 

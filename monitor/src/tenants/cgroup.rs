@@ -97,7 +97,10 @@ pub fn walk_with(top: &Path, mut visit: impl FnMut(&Path)) -> Vec<PathBuf> {
     let (mut folders, mut next) = (vec![top.to_owned()], 0);
     while let Some(folder) = folders.get(next) {
         visit(folder);
-        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+        // A folder has a link for each one in it, and listing a cgroup's files takes long.
+        let is_leaf = fs::metadata(folder).is_ok_and(|found| found.nlink() == 2);
+        let entries =
+            (!is_leaf).then(|| fs::read_dir(folder)).into_iter().flatten().flatten().flatten();
         let below: Vec<_> =
             entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).collect();
         folders.extend(below.iter().map(fs::DirEntry::path));

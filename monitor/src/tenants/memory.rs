@@ -1,11 +1,13 @@
 //! A tenant's host memory: by the kernel's memory controller, of either version, or by its processes.
 
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
+use super::Extent;
 use crate::ledger::Pid;
 
 /// The cgroup at the top of the v1 memory hierarchy's mount, and where that is.
@@ -30,6 +32,23 @@ pub struct Figures {
     pub used: u64,
     pub peak: Option<u64>,
     pub limit: Option<u64>,
+}
+
+impl Figures {
+    /// Without a memory cgroup the use is the sum of the resident sets, and has no peak.
+    pub fn of(controllers: &[Controller], extent: &Extent) -> Self {
+        controllers.iter().find_map(Controller::figures).unwrap_or_else(|| {
+            let sizes = extent.pids().into_iter().filter_map(resident_bytes);
+            Self { used: sizes.fold(0, u64::saturating_add), peak: None, limit: None }
+        })
+    }
+}
+
+/// A word of one of the kernel's short files. A scrape reads thousands, so it makes only one read.
+fn number_in(path: impl AsRef<Path>, place: usize) -> Option<u64> {
+    let mut text = [0; 128];
+    let length = fs::File::open(path).ok()?.read(&mut text).ok()?;
+    str::from_utf8(&text[..length]).ok()?.split_whitespace().nth(place)?.parse().ok()
 }
 
 /// The folder of the v1 memory cgroup that a process is in, where that hierarchy is mounted.
@@ -59,7 +78,7 @@ impl Controller {
     }
 
     fn number(&self, in_v1: &str, in_v2: &str) -> Option<u64> {
-        fs::read_to_string(self.file(in_v1, in_v2)).ok()?.trim().parse().ok()
+        number_in(self.file(in_v1, in_v2), 0)
     }
 
     pub fn used(&self) -> Option<u64> {
@@ -90,6 +109,5 @@ impl Controller {
 }
 
 pub fn resident_bytes(pid: Pid) -> Option<u64> {
-    let pages = fs::read_to_string(format!("/proc/{pid}/statm")).ok()?;
-    pages.split(' ').nth(1)?.parse::<u64>().ok()?.checked_mul(procfs::page_size())
+    number_in(format!("/proc/{pid}/statm"), 1)?.checked_mul(procfs::page_size())
 }

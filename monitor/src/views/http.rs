@@ -16,7 +16,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Response, StatusCode, header};
 use hyper_util::rt::TokioIo;
-use tokio::sync::{Mutex, watch};
+use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 use tokio::task::JoinHandle;
 
 use super::metrics;
@@ -148,7 +148,9 @@ impl Page {
                 Ok(body) => (StatusCode::OK, body),
                 Err(cause) => (StatusCode::SERVICE_UNAVAILABLE, format!("{cause:#}\n")),
             };
-            maker.last = Some((begun, reply.clone()));
+            // Each caller who waits holds the lock's `Arc`, as do the page and this work.
+            let is_awaited = Arc::strong_count(OwnedMutexGuard::mutex(&maker)) > 2;
+            maker.last = is_awaited.then(|| (begun, reply.clone()));
             reply
         });
         work.await.unwrap_or_else(|cause| (StatusCode::INTERNAL_SERVER_ERROR, format!("{cause}\n")))

@@ -2,6 +2,8 @@
 //!
 //! Its figures for contexts, modules and utilisation are unknown here, and have no series.
 
+use std::collections::HashSet;
+
 use super::series::{Family, Labels, Series};
 use crate::views::document::Document;
 
@@ -53,8 +55,14 @@ impl Names {
                 labels(self.card_labels, [&node, &card.index.to_string(), &card.uuid, &kind]);
             series.add(self.card_used, &labels, card.used_bytes);
         }
+        // A container may overlap with its successor, and these labels cannot tell them apart.
+        let mut seen = HashSet::new();
         for tenant in document.tenants.iter().filter(|tenant| !tenant.ended) {
-            let Some(pod) = &tenant.pod else { continue };
+            let pod = tenant.pod.as_ref();
+            let Some(pod) = pod.filter(|p| seen.insert((&p.namespace, &p.name, &p.container)))
+            else {
+                continue;
+            };
             // HAMi numbers a container's own GPUs from 0.
             let own =
                 tenant.gpus.iter().filter(|gpu| gpu.limit_bytes.is_some() || gpu.peak_bytes > 0);

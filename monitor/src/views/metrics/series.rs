@@ -1,6 +1,7 @@
 //! Collects samples by family, and writes them in Prometheus's text format.
 
-use std::collections::BTreeMap;
+use std::cell::RefCell;
+use std::rc::Rc;
 
 use prometheus::TextEncoder;
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
@@ -8,18 +9,25 @@ use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricT
 /// A name and its help. One that ends in `_total` is a counter, and any other a gauge.
 pub type Family = (&'static str, &'static str);
 
-#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Labels(Vec<(&'static str, String)>);
+/// Shared by its samples, and lent to the encoder for each. Copies would take most of a scrape.
+#[derive(Clone, Default)]
+pub struct Labels(Rc<RefCell<Vec<LabelPair>>>);
 
 impl Labels {
     pub fn with(&self, more: &[(&'static str, &str)]) -> Self {
-        let more = more.iter().map(|(name, text)| (*name, (*text).to_owned()));
-        Self(self.0.iter().cloned().chain(more).collect())
+        let more = more.iter().map(|(name, text)| {
+            let mut pair = LabelPair::default();
+            pair.set_name((*name).into());
+            pair.set_value((*text).into());
+            pair
+        });
+        Self(Rc::new(RefCell::new(self.0.borrow().iter().cloned().chain(more).collect())))
     }
 }
 
+/// A family must not be given the same labels twice, since Prometheus rejects that.
 #[derive(Default)]
-pub struct Series(BTreeMap<Family, BTreeMap<Labels, f64>>);
+pub struct Series(foldhash::HashMap<&'static str, (&'static str, Vec<(Labels, f64)>)>);
 
 impl Series {
     /// An unknown value adds nothing.
@@ -30,38 +38,36 @@ impl Series {
         }
     }
 
-    /// Of two samples with the same labels the first stays, since Prometheus rejects a second.
-    pub fn add_float(&mut self, family: Family, labels: &Labels, value: f64) {
-        self.0.entry(family).or_default().entry(labels.clone()).or_insert(value);
+    pub fn add_float(&mut self, (name, help): Family, labels: &Labels, value: f64) {
+        self.0.entry(name).or_insert((help, Vec::new())).1.push((labels.clone(), value));
     }
 
     pub fn encode(self) -> prometheus::Result<String> {
-        let families = self.0.into_iter().map(|((name, help), samples)| {
+        let (mut families, mut text) = (Vec::from_iter(self.0), String::new());
+        families.sort_unstable_by_key(|(name, _)| *name);
+        for (name, (help, samples)) in families {
             let is_counter = name.ends_with("_total");
             let mut family = MetricFamily::default();
             family.set_name(name.into());
             family.set_help(help.into());
             family.set_field_type(if is_counter { MetricType::COUNTER } else { MetricType::GAUGE });
-            family.set_metric(samples.into_iter().map(metric).collect());
-            family
-        });
-        TextEncoder::new().encode_to_string(&families.collect::<Vec<_>>())
+            family.set_metric(samples.iter().map(metric).collect());
+            TextEncoder::new().encode_utf8(std::slice::from_ref(&family), &mut text)?;
+            for ((labels, _), mut metric) in samples.iter().zip(family.take_metric()) {
+                labels.0.replace(metric.take_label());
+            }
+        }
+        Ok(text)
     }
 }
 
 /// The encoder reads the value of the family's type, and ignores the other.
-fn metric((labels, value): (Labels, f64)) -> Metric {
-    let pair = |(name, text): (&str, String)| {
-        let mut pair = LabelPair::default();
-        pair.set_name(name.into());
-        pair.set_value(text);
-        pair
-    };
+fn metric((labels, value): &(Labels, f64)) -> Metric {
     let (mut metric, mut counter, mut gauge) =
         (Metric::default(), Counter::default(), Gauge::default());
-    counter.set_value(value);
-    gauge.set_value(value);
-    metric.set_label(labels.0.into_iter().map(pair).collect());
+    counter.set_value(*value);
+    gauge.set_value(*value);
+    metric.set_label(labels.0.take());
     metric.set_counter(counter);
     metric.set_gauge(gauge);
     metric
