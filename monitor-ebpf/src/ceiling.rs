@@ -110,7 +110,7 @@ extern "C" fn release(thread: u64) -> u32 {
 /// Each verdict rests on what the atomic add found, so of racing calls exactly those that fit win.
 #[inline(never)]
 fn claim(memory: &Memory, amount: u64) -> u64 {
-    let (mut is_admitted, mut full) = (false, 0);
+    let (mut is_excused, mut full) = (false, 0);
     for level in 0..=MAX_NESTING {
         let Some(scope) = usage::scope(memory, level) else { break };
         let Some(usage) = usage::open(&scope) else { continue };
@@ -118,12 +118,12 @@ fn claim(memory: &Memory, amount: u64) -> u64 {
         let Some(bound) = entry(&BOUNDS, &scope) else { continue };
         let over = wanted.cast_signed() > bound.bytes.cast_signed();
         if level == 0 {
-            is_admitted = !over && bound.signal != 0;
+            is_excused = !over && bound.signal != 0;
         } else if over && bound.signal != 0 && full == 0 {
             full = scope.owner;
         }
     }
-    if full != 0 && is_admitted && !monitor_is_away() { 0 } else { full }
+    if full != 0 && is_excused && !monitor_is_away() { 0 } else { full }
 }
 
 /// Runs after the memory with this key was charged. The entry hook has passed up to `allowed` bytes.

@@ -21,6 +21,11 @@ use crate::views::event::{Event, Filter};
 /// The largest packet, either way.
 pub const PACKET_BYTES: usize = 16 << 10;
 
+pub fn check_length(request: &[u8]) -> Result<()> {
+    ensure!(request.len() <= PACKET_BYTES, "the request is longer than {PACKET_BYTES} bytes");
+    Ok(())
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "request", rename_all = "kebab-case")]
 pub enum Request {
@@ -139,7 +144,7 @@ impl Connection {
     /// [`Connection::wait`] gives the answers.
     pub fn send(&mut self, request: &Request) -> Result<()> {
         let packet = serde_json::to_vec(request)?;
-        ensure!(packet.len() <= PACKET_BYTES, "the request is longer than {PACKET_BYTES} bytes");
+        check_length(&packet)?;
         self.0.get_mut().write_all(&packet).context("the monitor has hung up")
     }
 

@@ -11,7 +11,7 @@ use memwarden_protocol::page::Slot;
 
 use crate::authority::{self, Standing};
 use crate::call::{Call, Outcome, Stop};
-use crate::driver::{self, Device, Handle};
+use crate::driver::{self, Device};
 use crate::lock::Lock;
 use crate::pools::{self, Pools};
 use crate::process::{Bound, Process};
@@ -43,12 +43,12 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// The GPU of the calling thread's context, and that context.
-    pub fn current() -> Result<(&'static Self, Handle), Stop> {
+    /// The GPU of the calling thread's context.
+    pub fn current() -> Result<&'static Self, Stop> {
         let device = driver::get(driver::cuCtxGetDevice).ok_or(Stop::PASS)?;
         let gpu = Process::gpu_of_device(device)?;
         gpu.process.note_context_on(gpu);
-        Ok((gpu, driver::get(driver::cuCtxGetCurrent).unwrap_or(0)))
+        Ok(gpu)
     }
 
     pub fn number(&self) -> u8 {

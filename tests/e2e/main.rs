@@ -4,6 +4,7 @@
 mod harness;
 mod machine;
 
+mod bounds;
 mod breaches;
 mod clients;
 mod commands;
@@ -31,6 +32,7 @@ fn main() {
         traces::cases(),
         events::cases(),
         clients::cases(),
+        bounds::cases(),
         faults::cases(),
         host_memory::cases(),
         restarts::cases(),

@@ -210,9 +210,11 @@ impl Ledger {
     /// A tenant and those within it that have a process.
     pub fn family(&self, id: TenantId) -> Vec<TenantId> {
         let members = self.tenant(id).into_iter().flat_map(|tenant| &tenant.members);
-        let homes = members.filter_map(|pid| self.process(*pid)).map(|process| process.tenant);
-        let mut family: Vec<_> =
-            homes.flat_map(|home| self.chain(home)).map(|(id, _)| id).chain([id]).collect();
+        let mut homes: Vec<_> =
+            members.filter_map(|pid| Some(self.process(*pid)?.tenant)).collect();
+        homes.dedup();
+        let around = homes.into_iter().flat_map(|home| self.chain(home));
+        let mut family: Vec<_> = around.map(|(id, _)| id).chain([id]).collect();
         family.sort_unstable();
         family.dedup();
         family

@@ -68,6 +68,14 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_range_past_the_bound_waits_for_room() {
+        let (mut pins, now) = (Pins::default(), Instant::now());
+        assert_eq!((0..70_000).filter(|start| pins.register(*start, 1, now)).count(), 65_536);
+        pins.unregister(0, now);
+        assert!(pins.register(70_000, 1, now));
+    }
+
+    #[test]
     fn an_unmap_counts_for_what_was_registered_at_its_moment() {
         let start = Instant::now();
         let at = |second| start + Duration::from_secs(second);

@@ -45,7 +45,9 @@ impl Node {
             only_observed: tenant.audited,
             ..Papers::new(Origin::Container, Extent::Cgroup(cgroup))
         };
-        self.adopt(tenant, papers, true)
+        self.adopt(tenant, papers, true)?;
+        self.save();
+        Ok(())
     }
 
     /// Puts a tenant between those that enclose its cgroup and those that lie within it. With
@@ -55,23 +57,25 @@ impl Node {
         papers.memory = vec![Controller::beside(&cgroup.folder)];
         cgroup::check_depth(&cgroup.folder)?;
         tenant.parent = self.tenant_around(&cgroup.folder);
-        let is_within = |id: &TenantId| match self.homes[id].extent() {
-            Extent::Cgroup(inner) => inner.folder.starts_with(&cgroup.folder),
-            Extent::Tree(root) => cgroup.holds(root.pid),
-        };
-        let within: Vec<_> = self.homes.keys().copied().filter(is_within).collect();
+        let below = cgroup::walk(&cgroup.folder).into_iter().flat_map(Cgroup::open);
+        let trees = self.trees().filter(|(_, root)| cgroup.holds(root.pid)).map(|(id, _)| id);
+        let within: Vec<_> =
+            below.filter_map(|inner| self.tenant_with_cgroup(inner.id)).chain(trees).collect();
         let around = tenant.parent.iter().chain(&within);
         let depth = around.map(|id| self.ledger.chain(*id).count()).max();
         ensure!(depth.unwrap_or(0) < MAX_NESTING, "tenants nest at most {MAX_NESTING} deep");
 
-        let is_adopting = spares && cgroup.is_populated();
+        let is_populated = cgroup.is_populated();
+        let is_adopting = spares && is_populated;
         let id = self.add_tenant(tenant, Home { is_adopting, ..Home::new(papers) })?;
-        self.ledger.enclose(id, |inner| within.contains(&inner), |pid| cgroup.holds(pid));
+        if is_populated || !within.is_empty() {
+            self.ledger.enclose(id, |inner| within.contains(&inner), |pid| cgroup.holds(pid));
+        }
         if is_adopting && !self.recovering {
             self.find_pages(id);
             self.wants_reading = true;
         }
-        self.save_terms(id);
+        self.copy_terms(id);
         Ok(())
     }
 
@@ -96,6 +100,7 @@ impl Node {
         }
         let folders = top.zip(self.watch.as_mut()).map(|(top, watch)| watch.add(top));
         self.apply_rules(folders.unwrap_or_default(), true);
+        self.save();
         Ok(())
     }
 

@@ -105,7 +105,8 @@ impl Node {
                 true,
             );
         }
-        self.save_terms(id);
+        self.copy_terms(id);
+        self.save();
         Ok(id)
     }
 
@@ -210,10 +211,12 @@ impl Node {
             may_raise || !tenant.is_raised_by(&changes),
             "only the monitor's owner can raise a limit, and not from inside a tenant"
         );
-        self.change_limits(id, &changes, may_raise)
+        let outcome = self.change_limits(id, &changes, may_raise);
+        self.save();
+        outcome
     }
 
-    /// A higher limit also thaws the tenant.
+    /// A higher limit also thaws the tenant. The caller saves the state.
     pub(super) fn change_limits(
         &mut self,
         id: TenantId,
@@ -229,7 +232,7 @@ impl Node {
         if thaws {
             self.set_frozen(id, false).context("cannot thaw the tenant")?;
         }
-        self.save_terms(id);
+        self.copy_terms(id);
         Ok(())
     }
 

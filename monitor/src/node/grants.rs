@@ -42,6 +42,9 @@ impl Node {
         let Some((gpu, tenant)) = self.locate(pid, request) else {
             return Some(Reply::bare(Verdict::UNMANAGED));
         };
+        if request.kind == Kind::CONTEXT_CREATED && pass == Pass::First {
+            return None;
+        }
         let own_limit = Some(request.own_limit).filter(|limit| *limit != NO_LIMIT);
         let asker = Asker { pid, tenant, gpu, own_limit };
         if pass != Pass::First && request.kind != Kind::QUERY {
@@ -53,7 +56,6 @@ impl Node {
         let granted = match request.kind {
             Kind::ASK | Kind::TRY => self.lease(asker, request, pass)?,
             Kind::CONTEXT_BEGIN if gpu != self.host() => self.begin_context(asker, pass)?,
-            Kind::CONTEXT_CREATED if pass == Pass::First => return None,
             Kind::CONTEXT_CREATED => self.keep_context(asker),
             Kind::CONTEXT_ABANDONED | Kind::MEASURE | Kind::QUERY if must_wait => return None,
             Kind::QUERY if pass == Pass::First && self.has_lagging_figures(asker) => return None,

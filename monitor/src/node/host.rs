@@ -13,6 +13,7 @@ use super::{Monitor, Node};
 use crate::ledger::{Holding, Pid, Pins, TenantId};
 use crate::sources::unmaps::{Reader, Unmap};
 use crate::tenants::memory::Figures;
+use crate::tenants::process::Forest;
 use crate::views::event;
 use crate::views::text::bytes;
 
@@ -35,7 +36,9 @@ impl Monitor {
             papers.map(|(id, papers)| (id, papers.memory.clone(), papers.extent.clone())).collect()
         });
         let measure = move || -> Vec<_> {
-            let found = |(id, memory, extent): (_, Vec<_>, _)| (id, Figures::of(&memory, &extent));
+            let forest = Forest::default();
+            let found =
+                |(id, memory, extent): (_, Vec<_>, _)| (id, Figures::of(&memory, &extent, &forest));
             sources.into_iter().map(found).collect()
         };
         for (id, found) in tokio::task::spawn_blocking(measure).await.unwrap_or_default() {

@@ -1,5 +1,6 @@
 //! The tenants' GPU processes: how they are found, and what their end sets free.
 
+use std::cell::LazyCell;
 use std::collections::HashSet;
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -11,13 +12,12 @@ use memwarden_protocol::page::{HOST, Slot};
 use rustix::event::{Timespec, epoll};
 
 use super::Node;
-use super::home::Home;
 use super::host::PinWatch;
 use super::records::Records;
 use crate::ledger::{Gpu, Holding, Pid, TenantId};
 use crate::sources::page::SharedPage;
 use crate::tenants::cgroup::Cgroup;
-use crate::tenants::process::{self, Handle};
+use crate::tenants::process::{self, Handle, Identity};
 use crate::tenants::{Extent, cgroup};
 
 /// How many ended processes a report lists.
@@ -55,17 +55,20 @@ impl Node {
     /// The innermost tenant that a process is in, by what the kernel says of it now.
     pub(super) fn tenant_of(&self, pid: Pid) -> Option<TenantId> {
         let folder = (!self.by_cgroup.is_empty()).then(|| cgroup::folder_of(pid).ok()).flatten();
-        let has_trees = self.homes.len() > self.by_cgroup.len();
-        let by_tree = has_trees.then(|| {
-            let ancestors: HashSet<_> = process::ancestors(pid).collect();
-            let holds = move |home: &Home| matches!(home.extent(), Extent::Tree(root) if ancestors.contains(root));
-            self.homes.iter().filter(move |(_, home)| holds(home)).map(|(id, _)| *id)
-        });
-        let holders = by_tree
-            .into_iter()
-            .flatten()
-            .chain(folder.and_then(|folder| self.tenant_around(&folder)));
+        let ancestors = LazyCell::new(|| process::ancestors(pid).collect::<HashSet<_>>());
+        let by_tree = self.trees().filter(|(_, root)| ancestors.contains(root)).map(|(id, _)| id);
+        let holders = by_tree.chain(folder.and_then(|folder| self.tenant_around(&folder)));
         holders.max_by_key(|id| self.ledger.chain(*id).count())
+    }
+
+    /// The tenants that are process trees, with their roots.
+    pub(super) fn trees(&self) -> impl Iterator<Item = (TenantId, Identity)> {
+        let has_trees = self.homes.len() > self.by_cgroup.len();
+        let homes = self.homes.iter().take_while(move |_| has_trees);
+        homes.filter_map(|(id, home)| match home.extent() {
+            Extent::Tree(root) => Some((*id, *root)),
+            Extent::Cgroup(_) => None,
+        })
     }
 
     /// The innermost tenant that is this cgroup or one above it.
@@ -83,8 +86,8 @@ impl Node {
             return Some(tenant);
         }
         // The handle comes first, so that what is then read of the pid is of the same process.
-        let handle = Handle::open(pid)
-            .filter(|_| process::Identity::of(pid).is_some_and(process::Identity::is_alive));
+        let handle =
+            Handle::open(pid).filter(|_| Identity::of(pid).is_some_and(Identity::is_alive));
         self.apply_rules_above(pid);
         let Some(tenant) =
             handle.as_ref().and_then(|_| self.tenant_of(pid)).or(told.filter(|_| known.is_none()))

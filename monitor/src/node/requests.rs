@@ -12,7 +12,7 @@ use super::documents::Sight;
 use super::home::Origin;
 use super::socket::{Peer, Socket};
 use super::{Ending, Monitor, Node};
-use crate::api::{Answer, Request};
+use crate::api::{self, Answer, Request};
 use crate::ledger::TenantId;
 use crate::views::document::Budget;
 use crate::views::event::{Event, Filter};
@@ -38,6 +38,7 @@ impl Monitor {
         on_control: bool,
         packet: &[u8],
     ) -> Result<Answer> {
+        api::check_length(packet)?;
         let request =
             serde_json::from_slice(packet).context("the monitor does not know this request")?;
         // The control socket's mode lets in only its owner. A tenant may run as that same user.

@@ -49,7 +49,7 @@ impl Monitor {
         if let Err(cause) = socket.check_for_spare_descriptors() {
             return socket.turn_away(&format!("the monitor has no descriptors left: {cause}"));
         }
-        let mut packet = vec![0; PACKET_BYTES];
+        let mut packet = vec![0; PACKET_BYTES + 1];
         let Ok((length @ 1.., file)) = socket.receive(&mut packet).await else { return };
         if packet[0] == b'{' {
             let answer = self.serve_command(&socket, peer, on_control, &packet[..length]).await;

@@ -305,7 +305,8 @@ impl Node {
         }
     }
 
-    pub(super) fn save_terms(&mut self, id: TenantId) {
+    /// Renews the copy on its cgroup.
+    pub(super) fn copy_terms(&mut self, id: TenantId) {
         if let Some(cgroup) = self
             .homes
             .get(&id)
@@ -325,7 +326,6 @@ impl Node {
                 );
             }
         }
-        self.save();
     }
 }
 

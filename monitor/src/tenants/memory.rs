@@ -8,6 +8,7 @@ use std::{fs, io};
 use serde::{Deserialize, Serialize};
 
 use super::Extent;
+use super::process::Forest;
 use crate::ledger::Pid;
 
 /// The cgroup at the top of the v1 memory hierarchy's mount, and where that is.
@@ -36,9 +37,9 @@ pub struct Figures {
 
 impl Figures {
     /// Without a memory cgroup the use is the sum of the resident sets, and has no peak.
-    pub fn of(controllers: &[Controller], extent: &Extent) -> Self {
+    pub fn of(controllers: &[Controller], extent: &Extent, forest: &Forest) -> Self {
         controllers.iter().find_map(Controller::figures).unwrap_or_else(|| {
-            let sizes = extent.pids().into_iter().filter_map(resident_bytes);
+            let sizes = extent.pids_in(forest).into_iter().filter_map(resident_bytes);
             Self { used: sizes.fold(0, u64::saturating_add), peak: None, limit: None }
         })
     }

@@ -9,7 +9,7 @@ use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 
 use self::cgroup::Cgroup;
-use self::process::{Handle, Identity};
+use self::process::{Forest, Handle, Identity};
 use crate::ledger::Pid;
 
 /// What makes a process one of a tenant's.
@@ -47,9 +47,13 @@ impl Extent {
 
     /// Every process in it now, whether or not it uses a GPU.
     pub fn pids(&self) -> Vec<Pid> {
+        self.pids_in(&Forest::default())
+    }
+
+    fn pids_in(&self, forest: &Forest) -> Vec<Pid> {
         match self {
             Self::Cgroup(cgroup) => cgroup.pids(),
-            Self::Tree(root) => process::descendants(*root),
+            Self::Tree(root) => forest.descendants(*root),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Handles on processes that a reused pid cannot confuse.
 
+use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::{fs, io};
@@ -50,20 +51,33 @@ pub fn ancestors(pid: Pid) -> impl Iterator<Item = Identity> {
     line.map(|stat| Identity { pid: stat.pid.cast_unsigned(), started: stat.starttime })
 }
 
-pub fn descendants(root: Identity) -> Vec<Pid> {
-    let mut children = HashMap::<Pid, Vec<Pid>>::new();
-    for stat in
-        procfs::process::all_processes().into_iter().flatten().filter_map(|p| p.ok()?.stat().ok())
-    {
-        children.entry(stat.ppid.cast_unsigned()).or_default().push(stat.pid.cast_unsigned());
+/// Every process's children. That takes long to find out, so it is done once, and only if needed.
+#[derive(Default)]
+pub struct Forest(OnceCell<HashMap<Pid, Vec<Pid>>>);
+
+impl Forest {
+    pub fn descendants(&self, root: Identity) -> Vec<Pid> {
+        let children = self.0.get_or_init(|| {
+            let mut children = HashMap::<Pid, Vec<Pid>>::new();
+            let all = procfs::process::all_processes().into_iter().flatten();
+            for stat in all.filter_map(|process| process.ok()?.stat().ok()) {
+                children
+                    .entry(stat.ppid.cast_unsigned())
+                    .or_default()
+                    .push(stat.pid.cast_unsigned());
+            }
+            children
+        });
+        let mut found =
+            children.get(&root.pid).filter(|_| root.is_alive()).cloned().unwrap_or_default();
+        let mut next = 0;
+        while let Some(pid) = found.get(next) {
+            // A pid that was reused during the reading could close a circle.
+            found.extend(children.get(pid).into_iter().flatten().filter(|pid| **pid != root.pid));
+            next += 1;
+        }
+        found
     }
-    let mut found = children.remove(&root.pid).filter(|_| root.is_alive()).unwrap_or_default();
-    let mut next = 0;
-    while let Some(pid) = found.get(next) {
-        found.extend(children.remove(pid).unwrap_or_default());
-        next += 1;
-    }
-    found
 }
 
 /// The name that `ps` shows.

@@ -139,7 +139,7 @@ pub fn destroy_green(call: &Call) -> Outcome {
 /// A module, or a larger stack or heap for kernels. It cannot be refused beforehand, but the next
 /// grant must know of it.
 pub fn enlarge(call: &Call) -> Outcome {
-    let (gpu, _) = Gpu::current().or(Err(Stop::PASS))?;
+    let gpu = Gpu::current().or(Err(Stop::PASS))?;
     call.run().map_err(|error| gpu.explain(error, 0))?;
     gpu.ask(Kind::MEASURE, 0);
     Ok(())

@@ -18,7 +18,7 @@ const PITCH_BYTES: u64 = 512;
 /// The record of something that is made in the calling thread's context, and that context's GPU.
 pub fn in_context(kind: Kind, bytes: u64) -> Result<(&'static Gpu, Entry), Stop> {
     pass_unless(bytes != 0)?;
-    let (gpu, link) = Gpu::current()?;
+    let (gpu, link) = (Gpu::current()?, driver::get(driver::cuCtxGetCurrent).unwrap_or(0));
     Ok((gpu, Entry { link, home: gpu.number() + 1, ..Entry::new(kind, 0, bytes) }))
 }
 

@@ -45,7 +45,7 @@ fn amended(call: &Call, amend: impl FnOnce() -> Option<()>) -> Outcome {
 pub fn memory_info(call: &Call, free: Word, total: Word) -> Outcome {
     amended(call, || {
         let figure = |word: Word| word.get().unwrap_or(u64::MAX);
-        let view = View::of(Gpu::current().ok()?.0, figure(total), figure(free))?;
+        let view = View::of(Gpu::current().ok()?, figure(total), figure(free))?;
         free.set(view.free);
         total.set(view.total);
         Some(())

@@ -18,7 +18,7 @@ pub fn allocate(call: &Call, out: Out<u64>, bytes: u64) -> Outcome {
     };
     let mut ticket = gpu.ticket(bytes, BLOCK_BYTES, BLOCK_BYTES);
     if let Err(error) = call.run() {
-        return Err(Gpu::current().map_or(error, |(gpu, _)| gpu.explain(error, bytes)));
+        return Err(Gpu::current().map_or(error, |gpu| gpu.explain(error, bytes)));
     }
     let address = out.get().unwrap_or(0);
     if gpu.process.books.with(|books| books.join(address, bytes)).is_some() {

@@ -5,12 +5,17 @@ use memwarden_tests::{CONTEXT, GIB, MIB, OUT_OF_MEMORY};
 
 use super::driver::{array, assert_holds, assert_room, device, physical};
 use crate::harness::{Case, SIGNALLING_GATES, World, case};
+use crate::machine::{Need, checkout};
 
 pub fn cases() -> Vec<Case> {
     [
         case!(each_way_to_make_one_is_refused_when_it_does_not_fit),
         case!(each_way_to_end_one_refunds_its_buffers),
         case!(a_context_takes_only_its_own_with_it),
+        case!(small_buffers_go_with_their_own_context),
+        case!(small_buffers_in_an_unseen_context_go_to_its_gpu)
+            .simulating("--gpu 8G --gpu 8G")
+            .needs(Need::Program("python3")),
     ]
     .map(|case| case.under(SIGNALLING_GATES))
     .into()
@@ -89,4 +94,34 @@ fn a_context_takes_only_its_own_with_it(world: &World) {
     assert_eq!(job.figure("reported_bytes"), 214 * MIB);
     puppet.call(&format!("cuCtxDestroy_v2 {second}"));
     assert_holds(&mut job, 164 * MIB);
+}
+
+fn small_buffers_go_with_their_own_context(world: &World) {
+    let mut job = world.job("--gpu-memory 1G --grace 0");
+    let mut puppet = job.cuda();
+    let first = puppet.alloc(512).unwrap();
+    puppet.alloc(512).unwrap();
+    let second = puppet.call("cuCtxCreate_v2 @ 0 0")[0];
+    for _ in 0..5 {
+        puppet.alloc(MIB).unwrap();
+    }
+    puppet.free(first);
+    assert_eq!(job.figure("reported_bytes"), 8 * MIB);
+    puppet.call(&format!("cuCtxDestroy_v2 {second}"));
+    assert_eq!(job.figure("reported_bytes"), 2 * MIB);
+    puppet.call("cuCtxSetCurrent 0");
+    assert_eq!(puppet.alloc(512), Err(201), "with no context, the driver's own error");
+    puppet.call("cuDevicePrimaryCtxReset_v2 0");
+    assert_eq!(job.figure("reported_bytes"), 0);
+}
+
+fn small_buffers_in_an_unseen_context_go_to_its_gpu(world: &World) {
+    let mut job = world.job("--gpu-memory 0=1G --gpu-memory 1=164M");
+    let script = checkout().join("tests/python/unseen_context.py");
+    let (code, said) = job.shell(&format!("python3 '{}'", script.display()));
+    assert_eq!(code, 0, "{}", job.stderr());
+    assert!(said.starts_with("2 "), "{said}");
+    let gpus = job.finish().0["tenants"][0]["gpus"].take();
+    assert_eq!([0, 1].map(|gpu| gpus[gpu]["refusals"].as_u64().unwrap()), [0, 1]);
+    assert_eq!(gpus[0]["peak_bytes"], CONTEXT + 2 * MIB);
 }

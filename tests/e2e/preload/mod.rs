@@ -7,7 +7,7 @@ mod hami;
 mod invisible;
 mod load;
 mod messages;
-mod pinned;
+pub mod pinned;
 mod pools;
 mod programs;
 mod safety;

@@ -25,9 +25,11 @@ impl Labels {
     }
 }
 
+type Sample = (Labels, f64);
+
 /// A family must not be given the same labels twice, since Prometheus rejects that.
 #[derive(Default)]
-pub struct Series(foldhash::HashMap<&'static str, (&'static str, Vec<(Labels, f64)>)>);
+pub struct Series(foldhash::HashMap<&'static str, (&'static str, Vec<Sample>)>);
 
 impl Series {
     /// An unknown value adds nothing.
@@ -62,7 +64,7 @@ impl Series {
 }
 
 /// The encoder reads the value of the family's type, and ignores the other.
-fn metric((labels, value): &(Labels, f64)) -> Metric {
+fn metric((labels, value): &Sample) -> Metric {
     let (mut metric, mut counter, mut gauge) =
         (Metric::default(), Counter::default(), Gauge::default());
     counter.set_value(*value);
