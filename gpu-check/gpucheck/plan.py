@@ -57,6 +57,7 @@ def fault_checks() -> Iterator[Check]:
 def ioctl_checks() -> Iterator[Check]:
     for function in (
         ioctls.start_up,
+        ioctls.blocks,
         ioctls.release_while_mapped,
         ioctls.sizes,
         ioctls.sharing,

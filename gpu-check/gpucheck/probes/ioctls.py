@@ -101,6 +101,16 @@ def sizes() -> None:
                 release()
 
 
+def blocks() -> None:
+    """The preload takes a small buffer's context from the 2 MiB block that it lands in."""
+    cuda = started().cuda
+    first, second = (cuda.get("cuMemAlloc_v2", 512) // (2 * MIB) for _ in range(2))
+    probe.answer("two small buffers share a block", str(first == second))
+    cuda.get("cuCtxCreate_v2", 0, cuda.device)
+    other = cuda.get("cuMemAlloc_v2", 512) // (2 * MIB)
+    probe.expect(other not in (first, second), "small buffers of two contexts share a block")
+
+
 def release_while_mapped() -> None:
     bench = started()
     with bench.step("cuMemCreate"):

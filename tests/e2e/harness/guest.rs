@@ -94,8 +94,10 @@ impl Machine {
 
         let lsms = if guest.has_bpf_lsm { "yama,bpf" } else { "yama" };
         let mut qemu = Command::new(QEMU);
-        let options = "-accel tcg -cpu Nehalem -smp 2 -m 3072 -nodefaults -display none -no-reboot \
-            -serial file:console -serial stdio -initrd initramfs \
+        // With a thread for each CPU, QEMU can keep running a breakpoint that the kernel has put in
+        // its own code for a moment, as it does to attach a program. That CPU then hangs.
+        let options = "-accel tcg,thread=single -cpu Nehalem -smp 2 -m 3072 -nodefaults \
+            -display none -no-reboot -serial file:console -serial stdio -initrd initramfs \
             -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap";
         qemu.args(options.split_whitespace()).arg("-kernel").arg(kernel.join("vmlinuz"));
         qemu.arg("-append").arg(format!(
