@@ -5,6 +5,7 @@
 
 mod guest;
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
@@ -121,11 +122,12 @@ impl Case {
         Self { reach: Reach::Own, ..self }
     }
 
-    fn trials(&self) -> Vec<Trial> {
+    /// The gates to run it under, each with its guest if it has one.
+    fn places(&self) -> Vec<(&'static str, Option<&'static Guest>)> {
         let own_gates = if self.gates.is_empty() { &["auto"] } else { self.gates };
         if self.reach == Reach::Own {
             let guest = |gate| GUESTS.iter().rfind(|guest| guest.has(gate)).or(GUESTS.last());
-            return own_gates.iter().map(|gate| self.trial(gate, guest(gate))).collect();
+            return own_gates.iter().map(|gate| (*gate, guest(gate))).collect();
         }
         let on_host = own_gates
             .iter()
@@ -142,7 +144,7 @@ impl Case {
             let choice = self.name.bytes().map(usize::from).sum::<usize>() % in_guests.len();
             in_guests = vec![in_guests[choice]];
         }
-        on_host.chain(in_guests).map(|(gate, guest)| self.trial(gate, guest)).collect()
+        on_host.chain(in_guests).collect()
     }
 
     fn trial(&self, gate: &'static str, guest: Option<&'static Guest>) -> Trial {
@@ -180,6 +182,25 @@ impl Case {
             }
         }
     }
+}
+
+/// A guest runs one case at a time, so the trials of each are spread evenly over the run. Those with
+/// a boot of their own are the longest, and go first.
+fn trials(cases: &[Case]) -> Vec<Trial> {
+    let mut lanes = BTreeMap::<_, Vec<_>>::new();
+    for case in cases {
+        for (gate, guest) in case.places() {
+            let lane = (case.reach != Reach::Own, guest.map(std::ptr::from_ref));
+            lanes.entry(lane).or_default().push(case.trial(gate, guest));
+        }
+    }
+    let mut spread = Vec::new();
+    for ((is_shared, _), lane) in lanes {
+        let step = usize::from(is_shared) * 1_000_000 / lane.len();
+        spread.extend(lane.into_iter().enumerate().map(|(place, trial)| (place * step, trial)));
+    }
+    spread.sort_by_key(|(time, _)| *time);
+    spread.into_iter().map(|(_, trial)| trial).collect()
 }
 
 fn lists([variable, default]: [&str; 2], item: &str) -> bool {
@@ -244,7 +265,7 @@ pub fn main(cases: Vec<Case>) {
         return;
     }
     machine::prepare();
-    let trials = cases.iter().flat_map(Case::trials).collect();
+    let trials = trials(&cases);
     if lists(PLACES, "host") {
         eprintln!("{}", machine::summary());
     }
