@@ -240,10 +240,15 @@ fn run_apart(case: &str, gate: &str, simulator: Option<&str>) -> Result<(), Fail
         child.wait()?,
         String::from_utf8_lossy(&fs::read(folder.path().join("log"))?).into_owned(),
     );
+    show(&log);
+    if status.success() { Ok(()) } else { Err(format!("{status}\n{log}").into()) }
+}
+
+/// Prints a case's output as it ends, if asked to.
+fn show(log: &str) {
     if std::env::var_os("MEMWARDEN_TEST_VERBOSE").is_some() {
         eprint!("{log}");
     }
-    if status.success() { Ok(()) } else { Err(format!("{status}\n{log}").into()) }
 }
 
 pub fn main(cases: Vec<Case>) {

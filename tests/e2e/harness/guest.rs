@@ -69,6 +69,7 @@ impl Guest {
         let (code, log) =
             machine.shell(&format!("env {} --apart {case} {gate}", quoted.join(" ")))?;
         *running = Some(machine);
+        super::show(&log);
         if code == "0" { Ok(()) } else { Err(log.into()) }
     }
 
