@@ -1,6 +1,7 @@
 //! The monitor dies, is replaced or is removed, under tenants that go on.
 
 use std::fs;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -12,6 +13,7 @@ use memwarden_tests::{
     CONTEXT, GIB, MIB, assert_contains, memwarden, output, program, run_dir, simulator, truth,
     wait_until,
 };
+use rustix::fs::{Mode, OFlags};
 use rustix::process::Signal;
 
 use crate::harness::{Case, EBPF_GATES, EVERY_GATE, World, case};
@@ -225,6 +227,14 @@ fn an_upgrade_and_a_rollback_leave_no_gap(world: &World) {
     assert_eq!((puppet.alloc(GIB), inode()), (Err(2), first_inode));
 }
 
+/// Keeps the gate attached, as a tool that inspects it would.
+fn hold_the_pins() -> Vec<OwnedFd> {
+    let list = |folder| fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let pins = list(run_dir().join("bpf")).filter(|path| path.is_dir()).flat_map(list);
+    let hold = |pin| rustix::fs::open(pin, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).unwrap();
+    pins.map(hold).collect()
+}
+
 fn uninstall_sets_everyone_free_and_sigterm_does_not(world: &World) {
     let mut serve = world.serve();
     let mut job = world.job("--gpu-memory 1G");
@@ -241,10 +251,11 @@ fn uninstall_sets_everyone_free_and_sigterm_does_not(world: &World) {
     assert!(!gets_past_the_gate(&mut job));
 
     let mut serve = world.serve();
+    let _held = hold_the_pins();
     assert_contains(&output(&mut memwarden("uninstall")), "2 tenant(s) set free");
     assert!(serve.process.wait().unwrap().success());
     assert!(!run_dir().join("bpf").exists());
-    wait_until("the kernel has let the programs go", || gets_past_the_gate(&mut job));
+    assert!(gets_past_the_gate(&mut job));
     assert!(puppet.alloc(4 * GIB).is_ok() && sleeper.alloc(4 * GIB).is_ok());
     assert_eq!(puppet.info()[1], 80 * GIB);
     assert_contains(&output(&mut memwarden("uninstall")), "0 tenant(s) set free");
@@ -257,5 +268,5 @@ fn uninstall_clears_the_drivers_limits(_: &World) {
     drop(serve);
     assert!(!gets_past_the_gate(&mut job));
     output(&mut memwarden("uninstall"));
-    wait_until("the kernel has let the programs go", || gets_past_the_gate(&mut job));
+    assert!(gets_past_the_gate(&mut job));
 }

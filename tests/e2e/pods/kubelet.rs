@@ -162,7 +162,6 @@ fn the_charts_pod_limits_two_pods_and_is_replaced_under_them(_: &World) {
 
     deploy(&uninstaller);
     wait_long("the node is clean", || !std::path::Path::new("/run/memwarden/state.json").exists());
-    // The kernel takes a moment to let go of programs.
-    wait_until("the gate is gone", || raw.alloc(GIB).is_ok());
+    raw.alloc(GIB).unwrap();
     wait_until("the preload is free", || large.alloc(GIB).is_ok());
 }

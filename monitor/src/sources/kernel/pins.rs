@@ -5,11 +5,12 @@ use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use aya::maps::{Map, MapData};
 use memwarden_protocol::DEFAULT_RUN_DIR;
-use memwarden_protocol::kernel::VERSION;
+use memwarden_protocol::kernel::{Bound, Scope, VERSION};
 use rustix::mount::{MountFlags, UnmountFlags};
 
-use super::{attach, sys};
+use super::{Table, attach, sys};
 use crate::run_dir::RunDir;
 
 const SYSTEM_MOUNT: &str = "/sys/fs/bpf";
@@ -67,6 +68,15 @@ pub fn replace_gate(folder: &Path, parts: &[(String, BorrowedFd<'_>)]) -> Result
     })?)
 }
 
+/// The kernel detaches an unpinned program in its own time, and never while someone holds its link.
+/// With no bounds it refuses and kills nobody meanwhile.
+fn lift_bounds(folder: &Path) -> Result<()> {
+    let map = Map::HashMap(MapData::from_pin(folder.join("BOUNDS"))?);
+    let mut bounds = Table::<Scope, Bound>::try_from(map)?;
+    let scopes: Vec<_> = bounds.keys().flatten().collect();
+    Ok(scopes.iter().try_for_each(|scope| bounds.remove(scope))?)
+}
+
 /// Unpins everything. Returns whether there was anything.
 pub fn remove(run_dir: &RunDir) -> Result<bool> {
     let home = home(run_dir);
@@ -77,6 +87,9 @@ pub fn remove(run_dir: &RunDir) -> Result<bool> {
     for entry in
         fs::read_dir(&home).with_context(failed)?.flatten().filter(|entry| entry.path().is_dir())
     {
+        if let Err(cause) = lift_bounds(&entry.path()) {
+            tracing::debug!("cannot lift the bounds in {}: {cause:#}", entry.path().display());
+        }
         fs::remove_dir_all(entry.path()).with_context(failed)?;
     }
     if !home.starts_with(SYSTEM_MOUNT) {
