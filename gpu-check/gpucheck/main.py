@@ -45,8 +45,6 @@ class Run:
 
     def interrupt(self, *_: object) -> None:
         self.deadline, self.end_reason = time.monotonic(), "the run was interrupted"
-        for attempt in self.running:
-            attempt.deadline = min(attempt.deadline, self.deadline)
 
     def lack(self, check: Check) -> str | None:
         for module in check.modules:
@@ -81,6 +79,9 @@ class Run:
     def wait_until_fewer_than(self, count: int) -> None:
         while len(self.running) >= count:
             time.sleep(0.02)
+            # Here and not in `interrupt`, which would miss a check that is just being started.
+            for attempt in self.running:
+                attempt.deadline = min(attempt.deadline, self.deadline)
             for attempt in [attempt for attempt in self.running if attempt.has_ended()]:
                 self.running.remove(attempt)
                 self.record(attempt.finish())
