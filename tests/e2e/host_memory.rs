@@ -40,6 +40,7 @@ fn siblings_share_one_pinned_budget(world: &World) {
         &serve.log(),
         "41 MiB of pinned memory, with 60 MiB in use of its limit of 100 MiB",
     );
+    assert_eq!(job.status()["pinned_refusals"], 1);
     drop(serve);
     let _serve = world.serve();
     let status = job.status();

@@ -8,7 +8,7 @@
 //! | `cuda ORDINAL` | The status of making that primary context current. |
 //! | `fill BYTES` | The error that ended a run of `cuMemAlloc`, and the bytes that it got. |
 //! | `cycle COUNT BYTES` | How many of these allocations failed. Each is freed at once. |
-//! | `churn MOST_BYTES` | Allocates and frees until the next order. Then the successes, the errors other than 2, and the bytes held. |
+//! | `churn MOST_BYTES` | Allocates and frees until the next order, and at least 40 times. Then the successes, the errors other than 2, and the bytes held. |
 //! | `stop` | None. It only ends a `churn`. |
 //! | `open PATH`, `close FD`, `dup FD` | The call's result. |
 //! | `ioctl FD REQUEST HEX [OFFSET HEX]...` | `errno`, and each struct. Each is behind a pointer at that offset in the one before. |
@@ -101,8 +101,11 @@ impl Libraries {
             u64::from(std::process::id()),
             libc::pollfd { fd: orders.as_raw_fd(), events: libc::POLLIN, revents: 0 },
         );
-        // SAFETY: there is one entry.
-        while unsafe { libc::poll(&raw mut watch, 1, 1) } == 0 {
+        for step in 0_u64.. {
+            // SAFETY: there is one entry.
+            if unsafe { libc::poll(&raw mut watch, 1, 1) } != 0 && step >= 40 {
+                break;
+            }
             seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
             let bytes = if seed >> 62 == 0 { 4096 } else { (seed >> 20) % most + 1 };
             let outcome = self.alloc(bytes).map(|address| held.push((address, bytes)));
