@@ -26,7 +26,8 @@ impl Ledger {
         gpu: Gpu,
         margin: impl Fn(TenantId) -> u64,
     ) -> Vec<Breach> {
-        let figure = |holding: &Holding| holding.driver().unwrap_or(0);
+        // What has died during the reading may still have the figure of the one before.
+        let figure = |h: &Holding| h.driver().filter(|_| !h.awaits_reading()).unwrap_or(0);
         let mut breaches: Vec<Breach> = Vec::new();
         for tenant in self.family(outermost).into_iter().rev() {
             let total = self.sum(tenant, gpu, figure);

@@ -357,3 +357,16 @@ fn a_dead_process_counts_until_nvml_answers_or_is_given_up() {
     world.ledger.update(world.tenants[0], 0, Holding::leave_out_driver);
     assert_eq!(world.ledger.sum(world.tenants[0], 0, Holding::used), 100 * MIB);
 }
+
+#[test]
+fn a_process_that_dies_during_a_reading_adds_no_old_figure_to_it() {
+    let mut world = World::new([1024, 1024], false);
+    assert!(world.context(0, 100 * MIB) && world.allocate(0, 700 * MIB));
+    world.real(2, true);
+    world.poll();
+    // It has freed that for its sibling, and died before NVML's answer was taken in.
+    world.ledger.end_leases(0, false);
+    world.ledger.holding_mut(2, 0).unwrap().take_driver(Mark::default(), 900 * MIB, 0);
+    assert_eq!(world.ledger.judge_reading(world.tenants[0], 0, |_| 0), []);
+    assert_eq!(world.ledger.tenant(world.tenants[0]).unwrap().budgets[0].peak, 900 * MIB);
+}
