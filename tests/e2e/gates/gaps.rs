@@ -21,6 +21,7 @@ pub fn cases() -> Vec<Case> {
             .under(EBPF_GATES)
             .needs(gcc)
             .simulating("--delay 1000000"),
+        case!(a_free_that_cannot_be_read_leaves_no_charge).under(&["trace"]).needs(gcc),
         case!(a_client_older_than_its_tenant_is_left_to_nvml).under(EBPF_GATES).needs(Need::Root),
         case!(a_long_export_is_left_to_nvml).under(&["trace"]),
         case!(a_full_map_is_left_to_nvml_and_then_collected).under(&["trace"]),
@@ -67,6 +68,18 @@ fn a_page_that_is_absent_on_return_is_left_to_nvml(world: &World) {
     assert_contains(&serve.scrape(), "{cause=\"unreadable\"} 1");
     job.shell("./threads during 2048 <>never >/dev/null &");
     assert_eq!([job.shell("wait $!").0, job.figure("breaches").try_into().unwrap()], [KILLED, 1]);
+}
+
+fn a_free_that_cannot_be_read_leaves_no_charge(world: &World) {
+    compile("threads.c", "threads", "-pthread");
+    let serve = world.serve();
+    let mut job = world.job("--gpu-memory 1G");
+    wait_until("a free goes unseen", || {
+        job.shell("mkfifo never; : >result; ./threads frees 2 <>never >result &");
+        wait_until("it returns", || fs::read_to_string("result").unwrap() == "0\n");
+        gap(&serve, "unreadable") > 0
+    });
+    assert_made_good(&mut job, 0, 0);
 }
 
 fn a_client_older_than_its_tenant_is_left_to_nvml(world: &World) {

@@ -246,9 +246,9 @@ impl Kernel {
                 self.config = config;
             }
         }
+        self.look_for_misses();
         if self.gate.refuses() {
             self.pulse();
-            self.look_for_skipped_runs();
         } else if self.hooks.are_attached() && self.tenants.keys().next().is_none() {
             // The `trace` gate slows every system call on the node, so it goes with the last tenant.
             if let Err(cause) = self.hooks.detach() {

@@ -1,9 +1,10 @@
-//! Mends the count after the kernel has skipped a program.
+//! Mends the count after a call has gone unseen.
 //!
 //! A preemptible kernel does not start a program on a CPU where another task was preempted inside
-//! it, and any kernel skips return hooks now and then: see [`counter::MISSED_RETURN`]. A skipped
-//! allocation is made good from NVML. A skipped free would be charged for ever, so what NVML
-//! contradicts is dropped here, and NVML counts the rest of that process's memory.
+//! it, and any kernel skips return hooks now and then: see [`counter::MISSED_RETURN`]. Nor can a
+//! program read a page that the kernel is moving. An unseen allocation is made good from NVML. An
+//! unseen free would be charged for ever, so what NVML contradicts is dropped here, and NVML counts
+//! the rest of that process's memory.
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
@@ -49,11 +50,12 @@ impl Repairs {
 }
 
 impl Kernel {
-    pub(super) fn look_for_skipped_runs(&mut self) {
+    pub(super) fn look_for_misses(&mut self) {
+        let has_happened = |cause| self.counters.get(cause, 0).is_ok_and(|count| count > 0);
         self.repairs.give_up_on_stale_calls();
         self.repairs.is_needed = self.repairs.is_needed
             || self.hooks.skipped_runs() > 0
-            || self.counters.get(&counter::MISSED_RETURN, 0).is_ok_and(|count| count > 0);
+            || [counter::MISSED_RETURN, counter::UNREADABLE].iter().any(has_happened);
     }
 
     /// Takes each figure of NVML's for a process. A figure may lag, so one for a living process has
