@@ -133,7 +133,7 @@ impl Drop for Job {
             let _ = self.run.wait();
         }
         if std::thread::panicking() {
-            eprintln!("standard error of memwarden run:\n{}", self.stderr());
+            eprintln!("standard error of memwarden run:\n{}", crate::tail(&self.stderr()));
         }
     }
 }

@@ -123,6 +123,11 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
+/// As much of a log's end as helps with a failure.
+fn tail(log: &str) -> &str {
+    log.rmatch_indices('\n').nth(40).map_or(log, |(at, _)| &log[at + 1..])
+}
+
 #[track_caller]
 pub fn assert_contains(text: &str, part: &str) {
     assert!(text.contains(part), "{part:?} is not in:\n{text}");

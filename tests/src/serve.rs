@@ -98,7 +98,7 @@ impl Drop for Serve {
     fn drop(&mut self) {
         self.kill();
         if std::thread::panicking() {
-            eprintln!("log of memwarden serve:\n{}", self.log());
+            eprintln!("log of memwarden serve:\n{}", crate::tail(&self.log()));
         }
     }
 }

@@ -30,6 +30,8 @@ pub struct Tally {
     pub process_stops: u64,
     pub monitor_kills: u64,
     pub monitor_stops: u64,
+    /// Calls whose parameters eBPF could not read, as while the kernel moves their page.
+    pub unreadable: u64,
     /// From the orders to the last reply, with the monitor undisturbed.
     pub longest_round: Duration,
 }
@@ -229,29 +231,35 @@ impl Soak {
         refused
     }
 
-    /// Status leaves NVML out when that is slow, so it gets more than one try.
-    fn compare_counts(&self) {
+    /// Status leaves NVML out when that is slow, so it gets more than one try. Each miss that eBPF
+    /// has owned up to excuses one of its own figures, and never a tenant's use.
+    fn compare_counts(&mut self) {
         let truth = self.truth();
-        let agrees = |(tenant, found): (usize, &Value)| {
-            (0..GPUS).all(|gpu| {
-                let (found, held) = (&found["gpus"][gpu], truth.get(&(tenant, gpu)).unwrap_or(&0));
-                // Each process may try a small buffer in one more block, and take it back.
-                let highest = limit(tenant) + PROCESSES_EACH as u64 * BLOCK;
-                assert!(found["peak_bytes"].as_u64() <= Some(highest), "an overshoot: {found}");
-                assert_eq!(found["breaches"], 0, "{found}");
-                found["used_bytes"] == *held
-                    && (found["gate"] == "poll" || found["observed_bytes"] == *held)
-            })
-        };
         let started = Instant::now();
         loop {
             let status = self.serve.status();
             let tenants = status["tenants"].as_array().unwrap();
             assert_eq!(tenants.len(), self.jobs.len(), "{status}");
-            let Some((_, drifted)) = tenants.iter().enumerate().find(|it| !agrees(*it)) else {
-                return;
-            };
-            assert!(started.elapsed() < PATIENCE, "a drift from {truth:?}: {drifted:#}");
+            self.tally.unreadable = status["gaps"]["unreadable"].as_u64().unwrap_or(0);
+            let mut excuses = 0..self.tally.unreadable;
+            let mut places = (0..tenants.len()).flat_map(|n| (0..GPUS).map(move |gpu| (n, gpu)));
+            let drift = places.find_map(|(tenant, gpu)| {
+                let (found, held) = (&tenants[tenant]["gpus"][gpu], truth.get(&(tenant, gpu)));
+                let held = held.copied().unwrap_or(0);
+                check_extremes(tenant, found);
+                let is_seen = found["gate"] == "poll" || found["observed_bytes"] == held;
+                let agrees = found["used_bytes"] == held && (is_seen || excuses.next().is_some());
+                (!agrees).then(|| format!("a drift from {held}: {found}, with {}", status["gaps"]))
+            });
+            let Some(drift) = drift else { return };
+            assert!(started.elapsed() < PATIENCE, "{drift}");
         }
     }
+}
+
+fn check_extremes(tenant: usize, found: &Value) {
+    // Each process may try a small buffer in one more block, and take it back.
+    let highest = limit(tenant) + PROCESSES_EACH as u64 * BLOCK;
+    assert!(found["peak_bytes"].as_u64() <= Some(highest), "an overshoot: {found}");
+    assert_eq!(found["breaches"], 0, "{found}");
 }
