@@ -5,7 +5,8 @@ use memwarden_tests::job::Job;
 use memwarden_tests::serve::Serve;
 use memwarden_tests::soak::{self, Soak};
 use memwarden_tests::{
-    CONTEXT, GIB, MIB, NvmlFault, assert_contains, output, program, run_dir, truth, wait_until,
+    CONTEXT, GIB, MIB, NvmlFault, assert_contains, output, program, run_dir, signal, truth,
+    wait_until,
 };
 use rustix::process::{Pid, Resource, Rlimit, Signal, prlimit};
 use serde_json::{Value, json};
@@ -17,6 +18,7 @@ pub fn cases() -> Vec<Case> {
     vec![
         case!(a_brief_soak).under(SIGNALLING_GATES).simulating(soak::SIMULATOR),
         case!(an_nvml_that_fails_or_hangs_is_named_and_the_limit_is_exact).under(EVERY_GATE),
+        case!(an_old_figure_makes_no_peak).under(SIGNALLING_GATES),
         case!(a_lost_gpu_leaves_the_others_alone).simulating("--gpu 8G --gpu 8G"),
         case!(with_no_descriptors_left_nobody_gains_and_nothing_is_lost).under(SIGNALLING_GATES),
         case!(a_greeting_from_the_dead_holds_nothing).under(&["trace"]),
@@ -55,6 +57,24 @@ fn an_nvml_that_fails_or_hangs_is_named_and_the_limit_is_exact(world: &World) {
         puppet.free(buffer);
     }
     wait_until("NVML is heard again", || driver() == CONTEXT);
+}
+
+fn an_old_figure_makes_no_peak(world: &World) {
+    let serve = world.serve();
+    let mut job = world.job("--name job --gpu-memory 2G");
+    let (mut first, mut second) = (job.cuda(), job.cuda());
+    let figure = |name: &str| serve.tenant("job")["gpus"][0][name].take();
+    let most = 2 * CONTEXT + 400 * MIB;
+    first.alloc(400 * MIB).unwrap();
+    wait_until("NVML's figure is known", || figure("driver_bytes") == most);
+
+    // The dead process stays charged until NVML says that its memory is gone.
+    let _fault = NvmlFault::set("hang");
+    wait_until("NVML is silent", || figure("driver_bytes").is_null());
+    signal(first.pid, Signal::KILL);
+    job.wait_for(&first);
+    second.alloc(400 * MIB).unwrap();
+    assert_eq!(figure("peak_bytes"), most);
 }
 
 fn a_lost_gpu_leaves_the_others_alone(world: &World) {

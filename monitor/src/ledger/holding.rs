@@ -61,6 +61,8 @@ pub struct Holding {
     /// The least and the most that it surely held since the ledger last settled.
     pub(super) trough: u64,
     pub(super) crest: u64,
+    /// The crest of a page's first reading, which can date from any time.
+    pub(super) first_crest: u64,
 }
 
 impl Holding {
@@ -68,10 +70,12 @@ impl Holding {
         let handed = self.report.map_or(0, |before| report.handed.saturating_sub(before.handed));
         self.observed.overhead.hand_over(handed);
         self.driver.overhead.hand_over(handed);
-        self.report = Some(report);
+        let is_first = self.report.replace(report).is_none();
         self.has_context |= report.contexts > 0;
         self.limit_creating(report.making);
-        self.crest = self.crest.max(report.high.saturating_add(self.steady()));
+        let high = report.high.saturating_add(self.steady());
+        let crest = if is_first { &mut self.first_crest } else { &mut self.crest };
+        *crest = high.max(*crest);
         self.trough = self.trough.min(self.sure());
     }
 
@@ -137,7 +141,7 @@ impl Holding {
     }
 
     pub(super) fn start_swing(&mut self) {
-        (self.trough, self.crest) = (self.sure(), self.sure());
+        (self.trough, self.crest, self.first_crest) = (self.sure(), self.sure(), 0);
     }
 
     pub const fn is_making_context(&self) -> bool {

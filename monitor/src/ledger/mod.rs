@@ -228,6 +228,7 @@ impl Ledger {
             let troughs = self.sum(id, gpu, |holding| holding.trough);
             let swings = self.holdings(id, gpu).map(|(_, h)| h.crest.saturating_sub(h.trough));
             let crest = troughs.saturating_add(swings.max().unwrap_or(0));
+            let crest = self.holdings(id, gpu).map(|(_, h)| h.first_crest).fold(crest, u64::max);
             let (sure, used) = (self.sum(id, gpu, Holding::sure), self.sum(id, gpu, Holding::used));
             if let Some(budget) = self.budget_mut(id, gpu) {
                 budget.peak = budget.peak.max(crest).max(sure);

@@ -370,3 +370,21 @@ fn a_process_that_dies_during_a_reading_adds_no_old_figure_to_it() {
     assert_eq!(world.ledger.judge_reading(world.tenants[0], 0, |_| 0), []);
     assert_eq!(world.ledger.tenant(world.tenants[0]).unwrap().budgets[0].peak, 900 * MIB);
 }
+
+#[test]
+fn a_peak_from_before_a_page_was_known_is_not_added_to_what_others_hold_now() {
+    let mut world = World::new([1024, 1024], false);
+    assert!(world.allocate(0, 500 * MIB));
+    world.poll();
+    world.ledger.add_process(2, world.tenants[0]);
+    let report = Report { high: 700 * MIB, ..Report::default() };
+    world.ledger.holding_mut(2, 0).unwrap().take_report(report);
+    let peak = |world: &mut World| {
+        world.ledger.settle(world.tenants[0], 0);
+        world.ledger.tenant(world.tenants[0]).unwrap().budgets[0].peak
+    };
+    assert_eq!(peak(&mut world), 700 * MIB);
+    // From now on its peaks fall between two looks at the others.
+    world.ledger.holding_mut(2, 0).unwrap().take_report(Report { high: 300 * MIB, ..report });
+    assert_eq!(peak(&mut world), 800 * MIB);
+}

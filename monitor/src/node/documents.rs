@@ -1,7 +1,7 @@
 //! Puts together the document that every view shows, a few tenants at a time.
 
 use super::{CardState, Monitor, Node};
-use crate::ledger::{Gpu, Holding, TenantId};
+use crate::ledger::{Gpu, TenantId};
 use crate::views::document::{self, Document};
 
 /// Who is looking.
@@ -82,10 +82,6 @@ impl Node {
             // A reading has just done this for the GPUs.
             if !nvml_answered || gpu == self.host() {
                 self.sync(id, gpu, false);
-            }
-            let used = self.ledger.sum(id, gpu, Holding::used);
-            if let Some(budget) = self.ledger.budget_mut(id, gpu) {
-                budget.peak = budget.peak.max(used);
             }
         }
         let Some((mut tenant, home)) =
