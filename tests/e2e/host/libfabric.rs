@@ -14,7 +14,9 @@ const RELEASES: [&str; 2] = ["libfabric-debian", "libfabric-2.6"];
 
 pub fn cases() -> Vec<Case> {
     let cases = [
-        case!(no_key_is_stale_where_its_own_monitor_gives_some),
+        case!(no_key_is_stale),
+        // That monitor asks for a privileged userfaultfd.
+        case!(its_own_monitor_gives_stale_keys).needs(Need::Root),
         case!(one_domain_cannot_revive_anothers_old_entry),
         case!(it_caches_what_is_safe_and_unpins_what_is_gone),
         case!(more_ranges_than_the_library_keeps_get_the_right_keys),
@@ -53,10 +55,15 @@ fn under_each_release(case: &str) -> [Command; 2] {
     })
 }
 
-fn no_key_is_stale_where_its_own_monitor_gives_some(_: &World) {
+fn no_key_is_stale(_: &World) {
     for (release, mut races) in RELEASES.into_iter().zip(under_each_release("races")) {
         assert_eq!(numbers(&mut races), [0], "{release}");
-        // That the race can be lost shows that the zero means something.
+    }
+}
+
+/// That the race can be lost shows that the zero means something.
+fn its_own_monitor_gives_stale_keys(_: &World) {
+    for (release, mut races) in RELEASES.into_iter().zip(under_each_release("races")) {
         let mut own = std::iter::repeat_with(|| numbers(races.env("IMPORT", "0"))).take(20);
         let stale = own.find(|[stale]| *stale > 0);
         println!("{release}'s own monitor: {stale:?} stale keys");
