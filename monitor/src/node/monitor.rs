@@ -327,8 +327,12 @@ impl Monitor {
         else {
             return;
         };
+        // At once after a restart, or monitors that keep failing would let the maps fill up.
+        let mut is_due = self.with(|node| !node.homes.is_empty());
         loop {
-            sleep(COLLECT_EVERY).await;
+            if !std::mem::take(&mut is_due) {
+                sleep(COLLECT_EVERY).await;
+            }
             let unsure: HashSet<_> = self.with(|node| {
                 node.reconcile_with_kernel();
                 let is_unsure = |holding: &Holding| {

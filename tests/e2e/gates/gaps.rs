@@ -25,6 +25,7 @@ pub fn cases() -> Vec<Case> {
         case!(a_client_older_than_its_tenant_is_left_to_nvml).under(EBPF_GATES).needs(Need::Root),
         case!(a_long_export_is_left_to_nvml).under(&["trace"]),
         case!(a_full_map_is_left_to_nvml_and_then_collected).under(&["trace"]),
+        case!(monitors_that_never_live_long_collect_too).under(&["trace"]),
         case!(a_full_ring_loses_events_and_no_bytes).under(&["trace"]),
         case!(returns_that_another_tracer_hides_leave_no_charge)
             .under(REFUSING_GATES)
@@ -132,12 +133,25 @@ fn repeat(raw: &mut Raw, batches: u32, outer: &Params, chain: &[(usize, &Params)
     }
 }
 
-fn a_full_map_is_left_to_nvml_and_then_collected(world: &World) {
+/// A process with as many clients as the map takes.
+fn hog(job: &mut Job) -> Raw {
     const MOST_CLIENTS: u32 = 16384;
-    let serve = world.serve();
-    let mut job = world.job("--gpu-memory 1G");
     let mut hog = Raw::new(job.rogue());
     repeat(&mut hog, MOST_CLIENTS / 64, &Params::new(48, &[(12, 0x41)]), &[]);
+    hog
+}
+
+fn has_room_soon(job: &mut Job) -> bool {
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    let mut fresh = Raw::new(job.rogue());
+    fresh.alloc(2 * MIB).unwrap();
+    job.figure("observed_bytes") == 2 * MIB
+}
+
+fn a_full_map_is_left_to_nvml_and_then_collected(world: &World) {
+    let serve = world.serve();
+    let mut job = world.job("--gpu-memory 1G");
+    let hog = hog(&mut job);
     let mut late = Raw::new(job.rogue());
     late.alloc(512 * MIB).unwrap();
     assert_made_good(&mut job, 0, 512 * MIB);
@@ -147,11 +161,18 @@ fn a_full_map_is_left_to_nvml_and_then_collected(world: &World) {
 
     // `trace` only doubts a dead process's clients. The monitor clears them away later.
     drop(hog);
+    wait_until("there is room again", || has_room_soon(&mut job));
+}
+
+fn monitors_that_never_live_long_collect_too(world: &World) {
+    let mut serve = world.serve();
+    let mut job = world.job("--gpu-memory 1G");
+    drop(hog(&mut job));
+    assert!(gap(&serve, "map_full") > 0);
     wait_until("there is room again", || {
-        std::thread::sleep(std::time::Duration::from_secs(1));
-        let mut fresh = Raw::new(job.rogue());
-        fresh.alloc(2 * MIB).unwrap();
-        job.figure("observed_bytes") == 2 * MIB
+        serve.kill();
+        serve = world.serve();
+        has_room_soon(&mut job)
     });
 }
 
