@@ -10,7 +10,7 @@ use memwarden_protocol::page::Slot;
 
 use super::Node;
 use crate::ledger::{Gpu, Holding, Pid, TenantId};
-use crate::sources::kernel::Kernel;
+use crate::sources::kernel::{Activity, Kernel};
 use crate::sources::numbering::Numbering;
 use crate::sources::nvml::Reading;
 use crate::sources::page;
@@ -291,9 +291,14 @@ impl Node {
         if inode.is_some() && inode != self.page_inode(pid) {
             return;
         }
+        let activity = match self.slot(pid, gpu) {
+            Some(slot) if slot.begun.load(SeqCst) == mark.ended => Activity::Quiet,
+            Some(_) => Activity::Moving,
+            None => Activity::Unknown,
+        };
         if let Some((kernel, figure)) = self.gates.kernel.as_mut().zip(figure) {
             let is_alive = self.ledger.process(pid).is_some_and(|process| process.alive);
-            kernel.cross_check(pid, gpu, is_alive, figure);
+            kernel.cross_check(pid, gpu, is_alive.then_some(activity), figure);
         }
         let begun = self.read_page(pid, gpu);
         match (self.ledger.holding_mut(pid, gpu), figure) {

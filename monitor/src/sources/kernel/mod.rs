@@ -6,6 +6,7 @@ mod hooks;
 mod offsets;
 pub mod pins;
 mod repair;
+mod suspects;
 mod sys;
 mod trials;
 
@@ -25,6 +26,7 @@ use zerocopy::FromBytes;
 pub use self::collect::Collector;
 use self::hooks::Hooks;
 use self::repair::Repairs;
+pub use self::suspects::Activity;
 use super::device::{self, Control};
 use super::nvml::{Card, Nvml};
 use crate::gate::Gate;

@@ -8,9 +8,11 @@
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::Instant;
 
 use memwarden_protocol::kernel::{Memory, counter, process_owner, repair};
 
+use super::suspects::{Activity, Suspects};
 use super::{Kernel, Plain, Table, sys};
 use crate::ledger::{Gpu, Pid};
 
@@ -18,8 +20,7 @@ pub(super) struct Repairs {
     program: OwnedFd,
     reserved: Table<u64, Memory>,
     is_needed: bool,
-    /// eBPF's and NVML's figures at the last reading, where eBPF's was the larger.
-    suspects: HashMap<(Pid, Gpu), (u64, u64)>,
+    suspects: Suspects,
     /// Each thread's call, and for how many rounds of chores it has stood.
     in_flight: HashMap<(u64, Memory), u32>,
 }
@@ -58,23 +59,23 @@ impl Kernel {
             || [counter::MISSED_RETURN, counter::UNREADABLE].iter().any(has_happened);
     }
 
-    /// Takes each figure of NVML's for a process. A figure may lag, so one for a living process has
-    /// to be the same in two readings.
-    pub fn cross_check(&mut self, pid: Pid, gpu: Gpu, is_alive: bool, driver_bytes: u64) {
+    /// Takes each figure of NVML's for a process. A dead one has no `activity`.
+    pub fn cross_check(&mut self, pid: Pid, gpu: Gpu, activity: Option<Activity>, driver: u64) {
         if !self.repairs.is_needed {
             return;
         }
-        let figures = (self.usage(process_owner(pid), gpu).bytes, driver_bytes);
-        let before = self.repairs.suspects.remove(&(pid, gpu));
-        if figures.0 <= driver_bytes {
-            return;
-        }
-        if !is_alive && driver_bytes == 0 {
+        let observed = self.usage(process_owner(pid), gpu).bytes;
+        let has_missed = self.repairs.suspects.has_missed_a_free(
+            (pid, gpu),
+            (observed, driver),
+            activity.unwrap_or(Activity::Quiet),
+            Instant::now(),
+        );
+        if activity.is_none() && driver == 0 && observed > 0 {
             self.repairs.run(repair::DEAD_PROCESS, pid.into());
-        } else if before == Some(figures) {
+        } else if has_missed {
+            tracing::warn!(pid, gpu, observed, driver, "eBPF has missed a free, so NVML counts");
             self.repairs.run(repair::MEMORY, pid.into());
-        } else {
-            self.repairs.suspects.insert((pid, gpu), figures);
         }
     }
 }
