@@ -25,6 +25,7 @@ pub fn cases() -> Vec<Case> {
     vec![
         case!(two_hundred_kills_lose_nothing).under(EBPF_GATES).simulating("--gpu 8G --gpu 8G"),
         case!(a_preloaded_process_gains_nothing_while_the_monitor_is_away).under(EVERY_GATE),
+        case!(a_context_that_cannot_fit_is_not_tried_after_a_restart).under(EVERY_GATE),
         case!(a_pause_does_not_use_up_the_wait_for_the_monitor).under(&["poll"]),
         case!(the_gate_holds_while_the_monitor_is_away).under(EBPF_GATES),
         case!(a_job_that_starts_again_with_the_monitor_away_lives).under(EBPF_GATES),
@@ -106,6 +107,18 @@ fn a_preloaded_process_gains_nothing_while_the_monitor_is_away(world: &World) {
     let serve = world.serve();
     assert_eq!(serve.tenant("job")["gpus"][0]["reported_bytes"], 464 * MIB);
     assert_eq!(busy.fill(2 * MIB), GIB - 2 * CONTEXT - 464 * MIB);
+}
+
+fn a_context_that_cannot_fit_is_not_tried_after_a_restart(world: &World) {
+    let mut serve = world.serve();
+    let mut job = world.job("--gpu-memory 1G");
+    let mut first = job.cuda();
+    serve.kill();
+    serve = world.serve();
+    first.alloc(800 * MIB).unwrap();
+    assert_eq!(job.puppet().start_cuda(0), 2);
+    assert_eq!(simulator(0)["peak_bytes"], CONTEXT + 800 * MIB);
+    assert_eq!(serve.status()["tenants"][0]["gpus"][0]["refusals"], 1);
 }
 
 fn a_pause_does_not_use_up_the_wait_for_the_monitor(world: &World) {

@@ -162,8 +162,17 @@ impl Node {
     }
 
     fn keep_context(&mut self, asker: Asker) -> bool {
-        let Asker { pid, gpu, own_limit, .. } = asker;
-        match self.attempt(asker, |node| node.ledger.keep_context(pid, gpu, own_limit)) {
+        let Asker { pid, tenant, gpu, own_limit } = asker;
+        let is_measured = |node: &mut Self| {
+            node.ledger.budget_mut(tenant, gpu).is_some_and(|budget| budget.context_bytes != 0)
+        };
+        let was_measured = is_measured(self);
+        let outcome = self.attempt(asker, |node| node.ledger.keep_context(pid, gpu, own_limit));
+        // A new monitor without this size would let the next context pass the limit, to measure it.
+        if !was_measured && is_measured(self) {
+            self.save();
+        }
+        match outcome {
             Ok(()) => true,
             Err((shortfall, bytes)) => {
                 self.refuse(asker, &format!("a context of {}", text::bytes(bytes)), shortfall)
