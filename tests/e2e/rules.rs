@@ -127,6 +127,8 @@ fn a_container_is_a_tenant_until_its_last_scrape(world: &World) {
         group.bind(["lab", "notebook", "main"], &[Some(limit)], &json!({}));
     }
     assert_eq!((puppet.start_cuda(0), puppet.alloc(GIB)), (0, Err(2)));
+    // Only a count that has been shown is sure to outlive SIGKILL.
+    assert_eq!(figures(&serve, "lab/notebook/main")["refusals"], 1);
     drop(serve);
     let serve = world.serve();
     assert_eq!(serve.tenant("lab/notebook/main")["pod"]["name"], "notebook");
