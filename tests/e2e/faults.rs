@@ -5,8 +5,7 @@ use memwarden_tests::job::Job;
 use memwarden_tests::serve::Serve;
 use memwarden_tests::soak::{self, Soak};
 use memwarden_tests::{
-    CONTEXT, GIB, MIB, NvmlFault, assert_contains, output, program, run_dir, signal, truth,
-    wait_until,
+    CONTEXT, GIB, MIB, NvmlFault, assert_contains, output, program, run_dir, truth, wait_until,
 };
 use rustix::process::{Pid, Resource, Rlimit, Signal, prlimit};
 use serde_json::{Value, json};
@@ -71,7 +70,7 @@ fn an_old_figure_makes_no_peak(world: &World) {
     // The dead process stays charged until NVML says that its memory is gone.
     let _fault = NvmlFault::set("hang");
     wait_until("NVML is silent", || figure("driver_bytes").is_null());
-    signal(first.pid, Signal::KILL);
+    first.signal(Signal::KILL);
     job.wait_for(&first);
     second.alloc(400 * MIB).unwrap();
     assert_eq!(figure("peak_bytes"), most);

@@ -226,9 +226,10 @@ impl Ledger {
         for id in self.family(outermost) {
             // At its own crest, each process had beside it at least the others' troughs.
             let troughs = self.sum(id, gpu, |holding| holding.trough);
-            let swings = self.holdings(id, gpu).map(|(_, h)| h.crest.saturating_sub(h.trough));
-            let crest = troughs.saturating_add(swings.max().unwrap_or(0));
-            let crest = self.holdings(id, gpu).map(|(_, h)| h.first_crest).fold(crest, u64::max);
+            let at_crest = |(_, h): (Pid, &Holding)| {
+                troughs.saturating_add(h.crest.saturating_sub(h.trough)).max(h.first_crest)
+            };
+            let crest = self.holdings(id, gpu).map(at_crest).max().unwrap_or(0);
             let (sure, used) = (self.sum(id, gpu, Holding::sure), self.sum(id, gpu, Holding::used));
             if let Some(budget) = self.budget_mut(id, gpu) {
                 budget.peak = budget.peak.max(crest).max(sure);

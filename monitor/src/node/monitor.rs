@@ -328,11 +328,10 @@ impl Monitor {
             return;
         };
         // At once after a restart, or monitors that keep failing would let the maps fill up.
-        let mut is_due = self.with(|node| !node.homes.is_empty());
+        if self.with(|node| node.homes.is_empty()) {
+            sleep(COLLECT_EVERY).await;
+        }
         loop {
-            if !std::mem::take(&mut is_due) {
-                sleep(COLLECT_EVERY).await;
-            }
             let unsure: HashSet<_> = self.with(|node| {
                 node.reconcile_with_kernel();
                 let is_unsure = |holding: &Holding| {
@@ -350,6 +349,7 @@ impl Monitor {
             };
             let Ok(back) = spawn_blocking(work).await else { return };
             collector = back;
+            sleep(COLLECT_EVERY).await;
         }
     }
 }

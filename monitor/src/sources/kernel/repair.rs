@@ -65,15 +65,12 @@ impl Kernel {
             return;
         }
         let observed = self.usage(process_owner(pid), gpu).bytes;
-        let has_missed = self.repairs.suspects.has_missed_a_free(
-            (pid, gpu),
-            (observed, driver),
-            activity.unwrap_or(Activity::Quiet),
-            Instant::now(),
-        );
-        if activity.is_none() && driver == 0 && observed > 0 {
+        let (suspects, place) = (&mut self.repairs.suspects, (pid, gpu));
+        let (is_dead, activity) = (activity.is_none(), activity.unwrap_or(Activity::Quiet));
+        if is_dead && driver == 0 && observed > 0 {
+            suspects.forget(place);
             self.repairs.run(repair::DEAD_PROCESS, pid.into());
-        } else if has_missed {
+        } else if suspects.has_missed_a_free(place, (observed, driver), activity, Instant::now()) {
             tracing::warn!(pid, gpu, observed, driver, "eBPF has missed a free, so NVML counts");
             self.repairs.run(repair::MEMORY, pid.into());
         }

@@ -43,6 +43,10 @@ impl Suspects {
         }
         is_proof
     }
+
+    pub(super) fn forget(&mut self, place: (Pid, Gpu)) {
+        self.0.remove(&place);
+    }
 }
 
 #[cfg(test)]
